@@ -1,0 +1,1 @@
+"""Clustering-feature algebra and distances. Knows no tree."""

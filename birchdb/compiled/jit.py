@@ -1,0 +1,82 @@
+"""The one way that birchdb compiles a function."""
+
+import inspect
+import logging
+import sys
+from collections.abc import Callable
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+from types import ModuleType
+from typing import Any, TypeVar, cast
+
+import numba
+import xxhash
+from numba.core.caching import FunctionCache
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+def kernel(**options: Any) -> Callable[[Function], Function]:
+    """Compile a function that Python calls: serial, without the GIL, and cached on disk."""
+
+    def compile_lazily(function: Function) -> Function:
+        dispatcher = numba.njit(nogil=True, error_model="numpy", no_cfunc_wrapper=True, **options)(
+            function
+        )
+        # numba raises when no folder is writable; every process then compiles afresh.
+        with suppress(RuntimeError):
+            dispatcher._cache = _KernelCache(function)
+        return cast(Function, dispatcher)
+
+    return compile_lazily
+
+
+def subroutine(**options: Any) -> Callable[[Function], Function]:
+    """Compile a function that only kernels call. Having no Python wrapper, it compiles faster."""
+    return numba.njit(
+        error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True, **options
+    )
+
+
+class _KernelCache(FunctionCache):
+    """numba's cache, made to notice edits to callees in other files."""
+
+    def _index_key(self, sig: Any, codegen: Any) -> Any:
+        return super()._index_key(sig, codegen), _source_digest(self._py_func.__module__)
+
+    def load_overload(self, sig: Any, target_context: Any) -> Any:
+        compiled = super().load_overload(sig, target_context)
+        if compiled is None:
+            _explain_wait()
+        return compiled
+
+    def save_overload(self, sig: Any, data: Any) -> None:
+        # A full disk costs the next process a compilation, and should not fail this one.
+        with suppress(OSError):
+            super().save_overload(sig, data)
+
+
+@cache
+def _explain_wait() -> None:
+    logging.getLogger("birchdb").info(
+        "compiling for this machine; it takes some seconds, once after installing"
+    )
+
+
+@cache
+def _source_digest(module_name: str) -> str:
+    """A digest of a module and of the birchdb modules whose functions it can reach."""
+    modules: dict[str, ModuleType] = {}
+    pending = [module_name]
+    while pending:
+        name = pending.pop()
+        if name in modules:
+            continue
+        modules[name] = sys.modules[name]
+        for value in vars(modules[name]).values():
+            home = value.__name__ if inspect.ismodule(value) else getattr(value, "__module__", None)
+            if isinstance(home, str) and home.startswith("birchdb."):
+                pending.append(home)
+    sources = (Path(inspect.getfile(modules[name])).read_bytes() for name in sorted(modules))
+    return xxhash.xxh3_64_hexdigest(b"".join(sources))

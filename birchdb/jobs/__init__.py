@@ -1,0 +1,1 @@
+"""The verbs, which join sources, the store, the tree and the methods."""

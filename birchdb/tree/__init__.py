@@ -1,0 +1,1 @@
+"""The CF-tree over page arrays. Knows no SQL."""
