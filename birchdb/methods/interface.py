@@ -15,6 +15,12 @@ class Summary:
     mean: Floats
     ssd: Floats  # Summed over the columns.
 
+    def __len__(self) -> int:
+        return len(self.n)
+
+    def __getitem__(self, rows: Flags | Ints | slice) -> Summary:
+        return Summary(self.n[rows], self.mean[rows], self.ssd[rows])
+
 
 @dataclass(frozen=True)
 class Request:
