@@ -1,0 +1,177 @@
+"""A k-means solution, and Lloyd's iteration on it.
+
+Each entry keeps a lower bound on its distance to the other centres (after Hamerly), so a local
+change costs only the entries near it.
+"""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from birchdb.arrays import Flags, Floats, Ints
+from birchdb.compiled.jit import kernel
+from birchdb.methods.interface import Summary
+from birchdb.methods.nearest import kernel_input, search, squared_distance
+
+
+@dataclass
+class Solution:
+    """Entries in clusters. Between calls no cluster is empty, and each centre is its mean."""
+
+    summary: Summary
+    centers: Floats
+    labels: Ints
+    squared: Floats  # From each entry's mean to its centre.
+    clearance: Floats  # No other centre is nearer to the entry than this.
+    rows_searched: int = 0
+
+    @classmethod
+    def around(cls, summary: Summary, centers: Floats) -> Solution:
+        """Each entry with its nearest centre. There must be as many entries as centres."""
+        summary = Summary(
+            kernel_input(summary.n, np.float64), kernel_input(summary.mean, np.float64), summary.ssd
+        )
+        found = search(summary.mean, centers)
+        clearance = np.sqrt(found.runner_up)
+        solution = cls(summary, np.array(centers, order="C"), *found[:2], clearance)
+        solution.recenter(np.ones(len(centers), bool))
+        return solution
+
+    @property
+    def k(self) -> int:
+        return len(self.centers)
+
+    @property
+    def sizes(self) -> Floats:
+        return np.bincount(self.labels, self.summary.n, self.k).astype(np.float64, copy=False)
+
+    @property
+    def error(self) -> float:
+        """The squared error of the rows behind the entries."""
+        return float((self.summary.n * self.squared).sum() + self.summary.ssd.sum())
+
+    def copy(self) -> Solution:
+        arrays = (self.centers, self.labels, self.squared, self.clearance)
+        return Solution(self.summary, *(array.copy() for array in arrays), rows_searched=0)
+
+    def settle(self, tolerance: float, steps: int) -> Solution:
+        """Iterate until a step gains no more than `tolerance` of a mean cluster's error."""
+        error = self.error
+        for _ in range(steps):
+            rows = np.flatnonzero(self.clearance * self.clearance <= self.squared)
+            if not len(rows):
+                break
+            found = search(self.summary.mean, self.centers, rows=rows)
+            self.rows_searched += len(rows)
+            self.squared[rows] = found.squared
+            self.clearance[rows] = np.sqrt(found.runner_up)
+            moving = found.prototype != self.labels[rows]
+            if not moving.any():
+                break
+            self.move(rows[moving], found.prototype[moving])
+            before, error = error, self.error
+            if before - error <= tolerance * error / self.k:
+                break
+        return self
+
+    def move(self, rows: Ints, labels: Ints) -> None:
+        """Give entries new labels. Their clearance must already hold for those labels."""
+        changed = np.zeros(self.k, bool)
+        changed[self.labels[rows]] = changed[labels] = True
+        self.labels[rows] = labels
+        self.recenter(changed)
+
+    def recenter(self, changed: Flags) -> None:
+        """Move the centres of the changed clusters to their means."""
+        while not _recenter(
+            self.summary.mean,
+            self.summary.n,
+            self.labels,
+            changed,
+            self.centers,
+            self.squared,
+            self.clearance,
+            np.zeros(self.centers.shape),
+            np.zeros((5, self.k)),
+        ):
+            self._fill_empty_clusters(changed)
+
+    def _fill_empty_clusters(self, changed: Flags) -> None:
+        """Give each the worst-placed entry that its own cluster can spare."""
+        members = np.bincount(self.labels, minlength=self.k)
+        donors = iter(np.argsort(-self.summary.n * self.squared, kind="stable"))
+        for cluster in np.flatnonzero(members == 0):
+            row = next(row for row in donors if members[self.labels[row]] > 1)
+            members[self.labels[row]] -= 1
+            changed[self.labels[row]] = changed[cluster] = True
+            self.labels[row] = cluster
+            self.centers[cluster] = self.summary.mean[row]
+        self.clearance[:] = 0
+
+
+@kernel(_nrt=False)
+def _recenter(
+    means: Floats,
+    weights: Floats,
+    labels: Ints,
+    changed: Flags,
+    centers: Floats,
+    squared: Floats,
+    clearance: Floats,
+    pulls: Floats,
+    scratch: Floats,
+) -> bool:
+    """Update centres, distances and bounds; or return False, with none changed, if one is empty."""
+    k, width = centers.shape
+    sizes, shifts, extents, drops, gaps = scratch[0], scratch[1], scratch[2], scratch[3], scratch[4]
+    for row in range(len(means)):
+        own = np.uint64(labels[row])
+        if changed[own]:
+            weight = weights[row]
+            sizes[own] += weight
+            for column in range(width):
+                pulls[own, column] += weight * (means[row, column] - centers[own, column])
+    for cluster in range(k):
+        if changed[cluster] and sizes[cluster] == 0:
+            return False
+    moved, greatest_shift = 0, 0.0
+    for cluster in range(k):
+        if changed[cluster]:
+            shift = 0.0
+            for column in range(width):
+                step = pulls[cluster, column] / sizes[cluster]
+                centers[cluster, column] += step
+                shift += step * step
+            shifts[cluster] = shift = math.sqrt(shift)
+            greatest_shift = shift if shift > greatest_shift else greatest_shift
+            moved += 1
+    for row in range(len(means)):
+        own = np.uint64(labels[row])
+        if changed[own]:
+            squared[row] = squared_distance(means, row, centers, labels[row])
+        extents[own] = squared[row] if squared[row] > extents[own] else extents[own]
+
+    # A centre that moved nearby lowers a cluster's bounds by its shift. One that is over twice
+    # the cluster's extent away can take no member, however far it came.
+    for cluster in range(k):
+        gaps[cluster] = math.inf
+        if moved * k > 4 * len(means):  # Measuring the pairs would cost more than it saves.
+            drops[cluster] = greatest_shift
+            continue
+        for other in range(k):
+            if changed[other] and other != cluster:
+                gap = squared_distance(centers, cluster, centers, other)
+                if gap > 5 * extents[cluster]:
+                    gaps[cluster] = gap if gap < gaps[cluster] else gaps[cluster]
+                elif shifts[other] > drops[cluster]:
+                    drops[cluster] = shifts[other]
+        gaps[cluster] = math.sqrt(gaps[cluster]) - math.sqrt(extents[cluster])
+    for row in range(len(means)):
+        own = np.uint64(labels[row])
+        bound = clearance[row] - drops[own]
+        bound = gaps[own] if gaps[own] < bound else bound
+        clearance[row] = bound if bound > 0 else 0.0
+    return True
