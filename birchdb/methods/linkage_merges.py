@@ -1,0 +1,169 @@
+"""The merges of complete, average, centroid and Ward linkage.
+
+Both kernels keep, for each live cluster, a neighbour and a bound. Of any two clusters, one has a
+bound no greater than their distance, since a new cluster looks at all the others. So the least
+bound names the closest pair, unless its neighbour is gone; only then is it searched for again.
+"""
+
+import numpy as np
+from numba import uint64
+
+from birchdb.arrays import Floats, Ints
+from birchdb.compiled.jit import kernel, subroutine
+from birchdb.methods.interface import Summary
+from birchdb.methods.pairwise import (
+    as_columns,
+    copy_column,
+    distance_matrix,
+    position_of_least,
+    read_column,
+    squared_distances,
+)
+
+COMPLETE, AVERAGE, CENTROID, WARD = range(4)
+_RULES = {"complete": COMPLETE, "average": AVERAGE, "centroid": CENTROID, "ward": WARD}
+
+# Up to this width, computing a distance again is quicker than fetching it from a matrix.
+MAX_MATRIX_FREE_FEATURES = 16
+
+
+def closest_pairs(name: str, summary: Summary) -> tuple[Ints, Floats]:
+    """For each merge in turn, an entry from either side, and the height."""
+    rule = _RULES[name]
+    count, width = summary.mean.shape
+    weight = summary.n.astype(np.float64)
+    pairs, heights = np.empty((count - 1, 2), np.int64), np.empty(count - 1)
+    slots, values = np.empty((5, count), np.int64), np.empty((5, count))
+    if rule >= CENTROID and width <= MAX_MATRIX_FREE_FEATURES:
+        columns = as_columns(summary.mean)
+        _merge_centres(
+            rule == WARD, columns, np.empty(width), weight, slots, values, pairs, heights
+        )
+    else:
+        radii = summary.ssd / summary.n if rule == AVERAGE else None
+        matrix = distance_matrix(summary.mean, radii, squared=rule >= CENTROID)
+        _merge_in_matrix(rule, matrix, weight, slots, values, pairs, heights)
+    return pairs, heights
+
+
+@subroutine(_nrt=False)
+def _weigh_for_ward(row: Floats, weight: Floats, own: float, stop: int, out: Floats) -> None:
+    """Turn squared distances between centres into squared Ward heights."""
+    for j in range(uint64(stop)):
+        out[j] = row[j] * (2 * own * weight[j] / (own + weight[j]))
+
+
+@kernel(_nrt=False)
+def _merge_centres(
+    ward: bool,
+    columns: Floats,
+    point: Floats,
+    weight: Floats,
+    slots: Ints,
+    values: Floats,
+    pairs: Ints,
+    heights: Floats,
+) -> None:
+    """Live clusters fill the first slots. Each goes by the name of one of its entries."""
+    name, slot_of, neighbour, searched, changed = slots[0], slots[1], slots[2], slots[3], slots[4]
+    bound, row, weighed = values[0], values[1], values[2 if ward else 1]
+    count = len(weight)
+    for i in range(count):
+        name[i] = slot_of[i] = neighbour[i] = i
+        searched[i] = changed[i] = 0
+        bound[i] = np.inf
+    unsearched, step = count - 1, 0
+    while step < count - 1:
+        live = count - step
+        if unsearched:
+            a = stop = unsearched
+            unsearched -= 1
+        else:
+            a, stop = position_of_least(bound, live), live
+            if changed[neighbour[a]] <= searched[a]:
+                b = slot_of[neighbour[a]]
+                pairs[step, 0], pairs[step, 1], heights[step] = name[a], name[b], np.sqrt(bound[a])
+                step += 1
+                changed[name[a]] = changed[name[b]] = step
+                a, b = min(a, b), max(a, b)
+                weight[a] += weight[b]
+                for f in range(len(columns)):
+                    columns[f, a] += (columns[f, b] - columns[f, a]) * (weight[b] / weight[a])
+                stop = live - 1
+                copy_column(columns, stop, b)
+                name[b], weight[b], bound[b] = name[stop], weight[stop], bound[stop]
+                neighbour[b], searched[b] = neighbour[stop], searched[stop]
+                slot_of[name[b]] = b
+        read_column(columns, a, point)
+        squared_distances(columns, point, 0, stop, row)
+        if ward:
+            _weigh_for_ward(row, weight, weight[a], stop, weighed)
+        weighed[a] = np.inf
+        nearest = position_of_least(weighed, stop)
+        neighbour[a], bound[a], searched[a] = name[nearest], weighed[nearest], step
+
+
+@subroutine(_nrt=False, inline="always")
+def _to_union(
+    rule: int, to_a: float, to_b: float, part_a: float, part_b: float, gap: float
+) -> float:
+    """Lance and Williams's update. Centroid and Ward linkage keep squared centre distances."""
+    if rule == COMPLETE:
+        return max(to_a, to_b)
+    return max(part_a * to_a + part_b * to_b - gap, 0.0)
+
+
+@kernel(_nrt=False)
+def _merge_in_matrix(
+    rule: int,
+    matrix: Floats,
+    weight: Floats,
+    slots: Ints,
+    values: Floats,
+    pairs: Ints,
+    heights: Floats,
+) -> None:
+    """Walking down a column misses the cache at every step, so columns are never updated.
+
+    Instead a row catches up on the merges that it missed, when it is next needed.
+    """
+    neighbour, searched, changed, caught_up = slots[0], slots[1], slots[2], slots[3]
+    bound, weighed, part_a, part_b, gap = values[0], values[1], values[2], values[3], values[4]
+    count = len(weight)
+    for i in range(count):
+        neighbour[i] = searched[i] = changed[i] = caught_up[i] = 0
+        matrix[i, i] = bound[i] = np.inf
+    unsearched, step = count - 1, 0
+    while step < count - 1:
+        a = unsearched if unsearched else position_of_least(bound, count)
+        b = neighbour[a]
+        merging = not unsearched and changed[b] <= searched[a]
+        for side in range(2 if merging else 1):
+            cluster = b if side else a
+            row = matrix[cluster]
+            for t in range(uint64(caught_up[cluster]), uint64(step)):
+                x, y = uint64(pairs[t, 0]), uint64(pairs[t, 1])
+                row[x] = _to_union(rule, row[x], row[y], part_a[t], part_b[t], gap[t])
+                row[y] = np.inf
+            caught_up[cluster] = step
+        row = matrix[a]
+        if merging:
+            pairs[step, 0], pairs[step, 1] = a, b
+            heights[step] = np.sqrt(bound[a]) if rule >= CENTROID else bound[a]
+            total = weight[a] + weight[b]
+            of_a, of_b = weight[a] / total, weight[b] / total
+            between = of_a * of_b * row[b] if rule >= CENTROID else 0.0
+            part_a[step], part_b[step], gap[step] = of_a, of_b, between
+            other = matrix[b]
+            for j in range(uint64(count)):
+                row[j] = _to_union(rule, row[j], other[j], of_a, of_b, between)
+            step += 1
+            weight[a], bound[b] = total, np.inf
+            changed[a] = changed[b] = caught_up[a] = step
+        stop = unsearched if unsearched else count
+        unsearched = max(unsearched - 1, 0)
+        if rule == WARD:
+            _weigh_for_ward(row, weight, weight[a], stop, weighed)
+            row = weighed
+        neighbour[a] = position_of_least(row, stop)
+        bound[a], searched[a] = row[neighbour[a]], step

@@ -1,0 +1,64 @@
+"""What the methods that follow shapes share: labels by the nearest entry, and a choice of k."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from birchdb.arrays import Flags, Floats, Ints
+from birchdb.methods.choose_k import count_distinct, require_distinct
+from birchdb.methods.interface import Model, Partition, Summary
+from birchdb.methods.sums import merge_entries
+
+_SPACINGS = 6
+_ENTRY_RADII = 3
+_CLUSTER_RADII = 2
+_MOST_CLUSTERS_TRIED = 200
+_LEAST_MEAN_WEIGHT = 4
+
+
+def partition_by_entries(
+    summary: Summary, labels: Ints, is_outlier: Flags, spacing: Floats
+) -> Partition:
+    """Make every entry a prototype. `spacing` is about how far each is from its neighbours.
+
+    A row is an outlier when it is several spacings or two cluster radii from its nearest entry,
+    or when that entry is an outlier. A cluster of nothing but outliers counts as ordinary.
+    """
+    k = int(labels.max()) + 1
+    members = labels
+    if is_outlier.any():
+        is_outlier = is_outlier & (np.bincount(labels, ~is_outlier, k) > 0)[labels]
+        members = np.where(is_outlier, -1, labels)
+    clusters = merge_entries(summary, members, k)
+    usual = np.bincount(members + 1, spacing)[1:] / np.bincount(members + 1)[1:]
+    widest = _CLUSTER_RADII * np.sqrt(clusters.ssd / clusters.n)
+    limits = np.minimum(_SPACINGS * np.maximum(spacing, usual[labels]), widest[labels])
+    # The last term keeps a lone row, moved by rounding alone, in its own cluster.
+    limits += _ENTRY_RADII * np.sqrt(summary.ssd / summary.n) + 1e-6 * spacing
+    limits[is_outlier] = -1
+    return Partition(labels, is_outlier, Model(summary.mean, labels, limits))
+
+
+def choose_k_by_gap(
+    summary: Summary,
+    heights: Floats,
+    labels_for: Callable[[int], Ints],
+    k_range: tuple[int, int] | None,
+) -> tuple[int, dict[int, float]]:
+    """The k at which the merges' rising `heights` jump most; a silhouette would cut up a ring.
+
+    A jump counts for the share of the weight outside the largest cluster, so that setting a few
+    stray entries apart scores little.
+    """
+    total = summary.n.sum()
+    most = max(total, len(summary)) // _LEAST_MEAN_WEIGHT
+    low, high = k_range or (1, int(np.clip(most, 2, _MOST_CLUSTERS_TRIED)))
+    require_distinct(summary, low)
+    falling = np.append(heights[::-1], 0.0)
+    scores = {}
+    for k in range(low, max(low, min(count_distinct(summary, high), len(heights))) + 1):
+        scores[k] = 0.0
+        if 1 < k <= len(falling) and falling[k - 2] > 0:
+            outside = 1 - np.bincount(labels_for(k), summary.n).max() / total
+            scores[k] = float((1 - falling[k - 1] / falling[k - 2]) * outside)
+    return max(scores, key=scores.__getitem__), scores

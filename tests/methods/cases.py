@@ -1,0 +1,33 @@
+"""Small inputs and shorthands for the tests of the methods."""
+
+import numpy as np
+
+from birchdb.methods.interface import Request, Summary
+from birchdb.methods.nearest import nearest
+from birchdb.methods.registry import find_method
+
+P = [(0, 2), (0, 0), (1.5, 0), (5, 0), (5, 2)]
+FIVE = [(10, 5), (20, 20), (30, 10), (30, 15), (5, 10)]
+
+
+def points(rows, weights=None):
+    count = len(rows)
+    weights = np.ones(count) if weights is None else np.array(weights, float)
+    return Summary(weights, np.array(rows, float), np.zeros(count))
+
+
+def run(method, summary, **options):
+    return find_method(method).cluster(summary, Request(**options))
+
+
+def groups(partition):
+    """The members of each cluster, counted from 1."""
+    labels = partition.labels
+    return sorted((np.flatnonzero(labels == label) + 1).tolist() for label in set(labels))
+
+
+def predict(partition, rows):
+    """Each row's cluster, and whether it is an outlier."""
+    model = partition.model
+    index, distance = nearest(np.array(rows, float), model.prototypes)
+    return model.labels[index], distance > model.limits[index]
