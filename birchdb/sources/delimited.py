@@ -1,0 +1,231 @@
+"""CSV, TSV and space-separated text, a block of lines at a time.
+
+Polars parses each block. It pads short rows and trips over stray quotation marks, so a block
+that it refuses, or whose result is in any doubt, is split again by `Records`.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from functools import cached_property
+
+import numpy as np
+import polars as pl
+
+from birchdb.errors import SourceError
+from birchdb.sources.cells import Cells, objects
+from birchdb.sources.layout import Layout, find_layout
+from birchdb.sources.numerals import NumberStyle
+from birchdb.sources.opening import ReadOptions
+from birchdb.sources.records import Records, find_basket_delimiter, find_delimiter, head_records
+from birchdb.sources.tabular import BASKET_COLUMN, Chunk, Request, TabularSource
+from birchdb.sources.text import Lines, TextFile
+
+BLOCK_BYTES = 4 * 2**20
+_SAMPLE_BYTES = 2**20
+
+
+def open_delimited(text: TextFile, options: ReadOptions) -> TabularSource:
+    delimiter = options.delimiter or ("\t" if options.format == "tsv" else None)
+    if options.baskets:
+        return BasketSource(text, options, delimiter or find_basket_delimiter(text.head))
+    return DelimitedSource(text, options, delimiter or find_delimiter(text.head, text.name))
+
+
+class BasketSource(TabularSource):
+    """One list of items a line."""
+
+    _names = (BASKET_COLUMN,)
+
+    def __init__(self, text: TextFile, options: ReadOptions, delimiter: str) -> None:
+        super().__init__(options, text.name)
+        self._text = text
+        self._delimiter = delimiter
+
+    def _chunks(self, request: Request) -> Iterator[Chunk]:
+        line, n_headers = self._text.skipped_lines, int(bool(self._options.header))
+        with self._text.open() as lines:
+            while block := lines.block(_SAMPLE_BYTES):
+                records = Records(
+                    block.decode(), self._delimiter, name=self.name, lines_before=line, more=lines
+                )
+                baskets = [row for _, row in records if "".join(row).strip()][n_headers:]
+                line, n_headers = records.line, 0
+                yield Chunk(len(baskets), {0: objects(baskets)})
+
+
+class DelimitedSource(TabularSource):
+    def __init__(self, text: TextFile, options: ReadOptions, delimiter: str) -> None:
+        super().__init__(options, text.name)
+        self._text = text
+        self._delimiter = delimiter
+        self._has_semicolons = delimiter == ";"
+        self._layout = self._find_layout()
+        self.is_named = self._layout.is_named
+
+    @property
+    def _names(self) -> Sequence[str]:
+        return self._layout.names
+
+    def _find_layout(self) -> Layout:
+        """With `start` in lines, which a quoted line break makes more than records."""
+        records = Records(
+            self._text.head, self._delimiter, name=self.name, lines_before=0, more=None
+        )
+        head = head_records(self._text.head, self._delimiter, self.name)
+        layout = find_layout([row for _, row in head], self._options, self.name)
+        for _ in zip(range(layout.start), records, strict=False):
+            pass
+        return replace(layout, start=records.line)
+
+    @cached_property
+    def _header(self) -> bytes:
+        """Put before each block, or Polars would judge width and compression by its first row."""
+        return self._delimiter.join(["x"] * len(self._names)).encode() + b"\n"
+
+    def _chunks(self, request: Request) -> Iterator[Chunk]:
+        # Columns that hold NA or the like go through text, which takes twice as long.
+        worded: set[int] = set()
+        size = _SAMPLE_BYTES if request.is_sample else BLOCK_BYTES
+        with self._text.open() as lines:
+            for _ in range(self._layout.start):
+                lines.line()
+            line = self._text.skipped_lines + self._layout.start
+            while len(block := lines.block(size, self._header)) > len(self._header):
+                chunk, line = self._read_block(block, lines, line, request, worded)
+                yield chunk
+
+    def _read_block(
+        self, block: bytes, lines: Lines, line: int, request: Request, worded: set[int]
+    ) -> tuple[Chunk, int]:
+        """The chunk, and the number of the last line read."""
+        if self._delimiter == " ":
+            block = _single_spaced(block)
+        direct = set(request.numbers) - worded
+        if request.style and self._has_unusual_marks(block, request.style):
+            direct = set()
+        frame = self._parse(block, direct, request.style)
+        if frame is None and direct:
+            frame = self._parse(block, set(), request.style)
+        row_lines: Sequence[int] | None
+        if frame is None:
+            frame, row_lines, end = self._split(block, lines, line)
+        else:
+            end = line + (block.count(b"\n") - 1 if b'"' in block else frame.height)
+            row_lines = range(line + 1, end + 2) if end - line <= frame.height else None
+        series = frame.get_columns()
+        columns = {
+            p: series[p].str.strip_chars().fill_null("").to_numpy() for p in request.verbatim
+        }
+        for position in request.numbers:
+            if series[position].dtype == pl.Float64:
+                columns[position] = series[position].to_numpy()
+                continue
+            assert request.style is not None
+            columns[position], is_plain = _numbers(series[position], request.style)
+            if not is_plain:
+                worded.add(position)
+        last_row = [column[-1] for column in series if frame.height and column.dtype == pl.String]
+        return Chunk(frame.height, columns, row_lines, last_row), end
+
+    def _has_unusual_marks(self, block: bytes, style: NumberStyle) -> bool:
+        """Polars reads 1.234 as a fraction whatever the decimal mark is."""
+        return "." in style.unusual_marks and b"." in block
+
+    def _parse(
+        self, block: bytes, direct: set[int], style: NumberStyle | None
+    ) -> pl.DataFrame | None:
+        """The block with the `direct` columns as floats and the rest as text, or None."""
+        if b'"' in block and (block.count(b'"') % 2 or self._has_spaced_quote(block)):
+            return None
+        try:
+            frame = pl.read_csv(
+                block,
+                has_header=False,
+                skip_lines=1,
+                separator=self._delimiter,
+                schema={
+                    str(p): pl.Float64 if p in direct else pl.String
+                    for p in range(len(self._names))
+                },
+                decimal_comma=style is not None and style.decimal == ",",
+            )
+        except pl.exceptions.PolarsError:
+            return None
+        return frame if self._is_regular(frame, block) else None
+
+    def _has_spaced_quote(self, block: bytes) -> bool:
+        return any(f'{mark} "'.encode() in block for mark in (self._delimiter, "\n"))
+
+    def _is_regular(self, frame: pl.DataFrame, block: bytes) -> bool:
+        """Whether no row is short or blank. Either would leave its last cell blank."""
+        suspects = frame.filter(_is_blank(frame.columns[-1], frame.dtypes[-1]))
+        if suspects.is_empty():
+            return True
+        blank = pl.all_horizontal(_is_blank(*column) for column in frame.schema.items())
+        if suspects.select(blank.any()).item():
+            return False
+        n_delimiters = np.count_nonzero(np.frombuffer(block, np.uint8) == ord(self._delimiter))
+        if b'"' in block:
+            quoted = frame.select(
+                pl.col(pl.String).str.count_matches(self._delimiter, literal=True).sum()
+            )
+            n_delimiters -= sum(column.item() for column in quoted)
+        return bool(n_delimiters == (frame.height + 1) * (frame.width - 1))
+
+    def _split(self, block: bytes, lines: Lines, line: int) -> tuple[pl.DataFrame, list[int], int]:
+        text = block[len(self._header) :].decode()
+        records = Records(text, self._delimiter, name=self.name, lines_before=line, more=lines)
+        width = len(self._names)
+        rows, row_lines = [], []
+        for first, row in records:
+            if "".join(row).strip():
+                rows.append(row if len(row) == width else self._fitted(row, first))
+                row_lines.append(first)
+        schema = {str(position): pl.String for position in range(width)}
+        return pl.DataFrame(rows, schema=schema, orient="row"), row_lines, records.line
+
+    def _fitted(self, row: list[str], line: int) -> list[str]:
+        """A row may differ from the header only by delimiters at the end."""
+        width = len(self._names)
+        lacks_nothing = all(name.startswith("Unnamed: ") for name in self._names[len(row) :])
+        if lacks_nothing and not "".join(row[width:]).strip():
+            return (row + [""] * width)[:width]
+        raise SourceError(
+            f"{self.name}, line {line:,} has {len(row):,} field(s) where the "
+            f"{'header' if self.is_named else 'first row'} has {width:,}: "
+            f"{self._delimiter.join(row)[:60]!r}; correct the line, or see --delimiter, "
+            "--skip-rows and --baskets"
+        )
+
+
+def _numbers(texts: pl.Series, style: NumberStyle) -> tuple[Cells, bool]:
+    """The numbers, and whether all were plain. The text itself if some cell is no number."""
+    pointed = texts.str.replace(",", ".", literal=True) if style.decimal == "," else texts
+    numbers = pointed.cast(pl.Float64, strict=False)
+    is_odd = numbers.is_null() & texts.is_not_null()
+    if "." in style.unusual_marks:
+        is_odd |= texts.str.contains(".", literal=True)
+    places = is_odd.arg_true()
+    if places.is_empty():
+        return numbers.to_numpy(), True
+    odd = texts.gather(places).to_list()
+    try:
+        parsed = {text: style.parse(text) for text in set(odd)}
+    except ValueError:
+        return texts.to_numpy(), False
+    values = numbers.to_numpy(writable=True)
+    values[places.to_numpy()] = [parsed[text] for text in odd]
+    return values, False
+
+
+def _is_blank(name: str, dtype: pl.DataType) -> pl.Expr:
+    column = pl.col(name)
+    return column.str.strip_chars().fill_null("") == "" if dtype == pl.String else column.is_null()
+
+
+def _single_spaced(block: bytes) -> bytes:
+    if not any(gap in block for gap in (b"  ", b"\t", b"\n ", b" \n", b" \r")):
+        return block
+    return b"".join(b" ".join(line.split()) + b"\n" for line in block.splitlines())

@@ -1,0 +1,98 @@
+"""JSON Lines: one object a line. A line that holds a list is one cell."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+from typing import Any
+
+import orjson
+
+from birchdb.errors import SourceError
+from birchdb.sources.cells import objects
+from birchdb.sources.opening import ReadOptions
+from birchdb.sources.tabular import (
+    BASKET_COLUMN,
+    MAX_COLUMNS,
+    Chunk,
+    Request,
+    TabularSource,
+    too_many_columns,
+)
+from birchdb.sources.text import TextFile
+
+_BLOCK_BYTES = 2**20
+
+
+class JsonLinesSource(TabularSource):
+    def __init__(self, text: TextFile, options: ReadOptions) -> None:
+        super().__init__(options, text.name)
+        self._text = text
+        self._list_name = BASKET_COLUMN if options.baskets else "x"
+
+    @cached_property
+    def _names(self) -> Sequence[str]:
+        """Takes a pass over the file, since a field may first appear on the last line."""
+        names: dict[str, Any] = {}
+        for _, _, records in self._blocks():
+            for record in records:
+                names.update(record)
+            if len(names) > MAX_COLUMNS:
+                raise SourceError(too_many_columns(self.name))
+        return list(names)
+
+    def _chunks(self, request: Request) -> Iterator[Chunk]:
+        for numbers, lines, records in self._blocks():
+            columns = {}
+            for position in request.positions:
+                name = self._names[position]
+                values = [record.get(name) for record in records]
+                if not request.is_sample and position in request.verbatim:
+                    values = _as_written(name, values, lines)
+                columns[position] = objects(values)
+            yield Chunk(len(records), columns, numbers)
+
+    def _blocks(self) -> Iterator[tuple[list[int], list[bytes], list[dict[str, Any]]]]:
+        """The numbers, texts and records of the lines that are not blank."""
+        first = self._text.skipped_lines + 1
+        with self._text.open() as file:
+            while block := file.block(_BLOCK_BYTES):
+                every_line = block.splitlines()
+                numbers = [n for n, line in enumerate(every_line, first) if line.strip()]
+                lines = [every_line[number - first] for number in numbers]
+                yield numbers, lines, list(map(self._record, numbers, lines))
+                first += len(every_line)
+
+    def _record(self, number: int, line: bytes) -> dict[str, Any]:
+        try:
+            value = orjson.loads(line)
+        except orjson.JSONDecodeError:
+            value = self._lenient(number, line.decode())
+        if isinstance(value, dict):
+            return value
+        if isinstance(value, list) and not (value and isinstance(value[0], dict | list)):
+            return {self._list_name: value}
+        what = "one JSON array of rows" if isinstance(value, list) else "a bare value"
+        raise SourceError(
+            f"{self.name}, line {number:,} is {what}; JSON Lines has one object on each line"
+        )
+
+    def _lenient(self, number: int, line: str) -> Any:
+        """Python's own writer puts out NaN and Infinity, which only its own reader takes."""
+        try:
+            return json.loads(line)
+        except (ValueError, RecursionError) as error:
+            raise SourceError(
+                f"{self.name}, line {number:,} is not valid JSON "
+                f"({getattr(error, 'msg', 'too long or too deep')}): {line[:40]!r}; "
+                "JSON Lines has one whole object on each line"
+            ) from None
+
+
+def _as_written(name: str, values: list[Any], lines: list[bytes]) -> list[Any]:
+    """Numbers as their text: as floats, 1.10 and a 20-digit key would lose digits."""
+    return [
+        json.loads(line, parse_float=str, parse_int=str)[name] if type(value) is float else value
+        for value, line in zip(values, lines, strict=True)
+    ]
