@@ -1,6 +1,12 @@
+import os
+import uuid
+import warnings
 from pathlib import Path
 
 import pytest
+from sqlalchemy import make_url
+
+from tests.postgres_server import PostgresServer, find_binaries
 
 
 @pytest.fixture(scope="session")
@@ -9,3 +15,38 @@ def shared_data():
     if not folder.is_dir():
         pytest.skip("the real data sets are not beside this checkout")
     return folder
+
+
+@pytest.fixture(scope="session")
+def postgres_server_url():
+    if url := os.environ.get("BIRCHDB_TEST_POSTGRES_URL"):
+        yield url
+        return
+    if not find_binaries():
+        message = "POSTGRESQL IS NOT TESTED: install it, or set BIRCHDB_TEST_POSTGRES_URL"
+        if os.environ.get("CI"):
+            pytest.fail(message)
+        warnings.warn(message, stacklevel=1)
+        pytest.skip(message)
+    with PostgresServer() as server:
+        yield server.url
+
+
+@pytest.fixture
+def postgres_url(postgres_server_url):
+    """An empty schema of its own, which is much quicker to make than a database."""
+    import psycopg
+
+    schema = f"test_{uuid.uuid4().hex}"
+    url = make_url(postgres_server_url).update_query_dict({"options": f"-csearch_path={schema}"})
+    with psycopg.connect(postgres_server_url, autocommit=True) as admin:
+        admin.execute(f"CREATE SCHEMA {schema}")
+        yield url.render_as_string(hide_password=False)
+        admin.execute(f"DROP SCHEMA {schema} CASCADE")
+
+
+@pytest.fixture(params=["sqlite", "postgres"])
+def database_url(request, tmp_path):
+    if request.param == "sqlite":
+        return str(tmp_path / "test.db")
+    return request.getfixturevalue("postgres_url")

@@ -1,0 +1,71 @@
+"""The tables that are the CF-tree."""
+
+from sqlalchemy import (
+    ARRAY,
+    BigInteger,
+    Column,
+    Double,
+    Index,
+    Integer,
+    LargeBinary,
+    MetaData,
+    Table,
+    Text,
+)
+
+metadata = MetaData()
+
+# On SQLite: JSON text up to 64 features, which views can read, and a blob of doubles past that.
+VECTOR = LargeBinary().with_variant(ARRAY(Double), "postgresql")
+
+heads = Table(
+    "birchdb_heads",
+    metadata,
+    Column("tree_id", Integer, primary_key=True, autoincrement=False),
+    Column("version", BigInteger, nullable=False),
+    Column("n", Double, nullable=False),
+    Column("n_entries", BigInteger, nullable=False),
+    Column("threshold", Double, nullable=False),
+    Column("root_id", BigInteger),
+    Column("height", Integer, nullable=False),
+    Column("state", Text, nullable=False),
+)
+
+nodes = Table(
+    "birchdb_nodes",
+    metadata,
+    Column("tree_id", Integer, primary_key=True),
+    Column("node_id", BigInteger, primary_key=True),
+    Column("level", Integer, nullable=False),
+    Column("prev_id", BigInteger),
+    Column("next_id", BigInteger),
+    Column("version", BigInteger, nullable=False),
+    sqlite_with_rowid=False,
+)
+
+# A leaf entry has no child_id; a set-aside entry has no node_id either.
+entries = Table(
+    "birchdb_entries",
+    metadata,
+    Column("tree_id", Integer, primary_key=True),
+    Column("entry_id", BigInteger, primary_key=True),
+    Column("node_id", BigInteger),
+    Column("slot", Integer, nullable=False),
+    Column("child_id", BigInteger),
+    Column("n", Double, nullable=False),
+    Column("radius", Double, nullable=False),
+    Column("diameter", Double, nullable=False),
+    Column("mean", VECTOR, nullable=False),
+    Column("ssd", VECTOR, nullable=False),
+    Index("birchdb_entries_by_node", "tree_id", "node_id"),
+)
+
+# Where an entry went in a rebuild. Flattened: entry_id is always a live entry.
+forwards = Table(
+    "birchdb_forwards",
+    metadata,
+    Column("tree_id", Integer, primary_key=True),
+    Column("old_id", BigInteger, primary_key=True),
+    Column("entry_id", BigInteger, nullable=False),
+    sqlite_with_rowid=False,
+)

@@ -1,0 +1,60 @@
+"""A throwaway PostgreSQL server on loopback."""
+
+import glob
+import os
+import shutil
+import socket
+import subprocess
+import tempfile
+from pathlib import Path
+
+
+def find_binaries():
+    """The folder that holds initdb, or None."""
+    checkout = Path(__file__).resolve().parents[1]
+    found = [
+        shutil.which("initdb"),
+        *sorted(glob.glob("/usr/lib/postgresql/*/bin/initdb"), reverse=True),
+        *glob.glob(str(checkout / ".postgres/bin/initdb")),
+    ]
+    return next((Path(path).resolve().parent for path in found if path), None)
+
+
+class PostgresServer:
+    def __init__(self, durable=False):
+        self._binaries = find_binaries()
+        # PostgreSQL refuses to run as root.
+        self._user = "nobody" if os.geteuid() == 0 else None
+        self.folder = Path(tempfile.mkdtemp(prefix="birchdb-postgres-"))
+        if self._user:
+            shutil.chown(self.folder, self._user)
+        with socket.socket() as probe:
+            probe.bind(("127.0.0.1", 0))
+            self.port = probe.getsockname()[1]
+        self.url = f"postgresql://postgres@127.0.0.1:{self.port}/postgres"
+        self.data = self.folder / "data"
+        self._settings = (
+            f"-p {self.port} -c listen_addresses=127.0.0.1 -c unix_socket_directories='' "
+            f"-c fsync={'on' if durable else 'off'}"
+        )
+
+    def _run(self, program, *arguments):
+        command = [self._binaries / program, "-D", self.data, *arguments]
+        subprocess.run(
+            command, user=self._user, cwd=self.folder, check=True, stdout=subprocess.DEVNULL
+        )
+
+    def start(self):
+        self._run("pg_ctl", "-w", "-l", self.folder / "log", "-o", self._settings, "start")
+
+    def stop(self):
+        self._run("pg_ctl", "-w", "-m", "immediate", "stop")
+
+    def __enter__(self):
+        self._run("initdb", "-U", "postgres", "-A", "trust", "-E", "UTF8", "--no-locale", "-N")
+        self.start()
+        return self
+
+    def __exit__(self, *_):
+        self.stop()
+        shutil.rmtree(self.folder)
