@@ -34,6 +34,11 @@ def match_ids(
     olds, news = np.nonzero(shared > 0)
     weights = shared[olds, news]
     kin = weights >= _KINSHIP * np.minimum(old_sizes[olds], new_sizes[news])
+    for side, sizes in ((olds, old_sizes), (news, new_sizes)):
+        # A cluster made of many slivers is neither born nor retired: its largest one counts.
+        largest = _first_choices(side, weights)
+        totals = np.bincount(side, weights, len(sizes))
+        kin[largest] |= (totals >= sizes / 2)[side[largest]]
     olds, news, weights = olds[kin], news[kin], weights[kin]
     continued = _heaviest_matching(olds, news, weights)
 
@@ -67,12 +72,17 @@ def match_ids(
     return new_ids, links
 
 
+def _first_choices(clusters: Ints, weights: Floats) -> Ints:
+    """The heaviest pair of each cluster."""
+    heaviest_first = np.argsort(-weights, kind="stable")
+    return heaviest_first[np.unique(clusters[heaviest_first], return_index=True)[1]]
+
+
 def _heaviest_matching(olds: Ints, news: Ints, weights: Floats) -> Ints:
     """Which of the pairs to take, with no cluster in two, for the greatest total weight."""
-    heaviest_first = np.argsort(-weights, kind="stable")
     for side, other in ((olds, news), (news, olds)):
         # When every cluster of one side can have its first choice, nothing can do better.
-        choices = heaviest_first[np.unique(side[heaviest_first], return_index=True)[1]]
+        choices = _first_choices(side, weights)
         if len(np.unique(other[choices])) == len(choices):
             return np.sort(choices)
 

@@ -3,16 +3,80 @@
 from __future__ import annotations
 
 import numpy as np
+from numpy.random import Generator
 
-from birchdb.methods import kmeans_search as search
-from birchdb.methods.choose_k import choose_k, require_distinct
+from birchdb.arrays import Floats, Ints
+from birchdb.methods.choose_k import choose_k, count_distinct, require_distinct
 from birchdb.methods.interface import Partition, Request, Summary
-from birchdb.methods.outliers import build_partition, find_outliers
+from birchdb.methods.kmeans_lloyd import Solution
+from birchdb.methods.kmeans_search import FINE, improve, is_worth_changing, resume, start
+from birchdb.methods.nearest import nearest
+from birchdb.methods.outliers import build_partition, few_rows, find_outliers, trim
+from birchdb.methods.sums import merge_entries
+
+_FINAL_STEPS = 50
+_MAX_ARRIVALS = 5
 
 
 def cluster(summary: Summary, request: Request) -> Partition:
     random = np.random.default_rng(request.seed)
-    k = request.k or choose_k(summary, lambda k: search.start(summary, k, random).labels, request.k_range)[0]
+    warm = request.warm_centers
+    if warm is not None and not len(warm):
+        warm = None
+    k, scores = (request.k, {}) if request.k is not None else _choose(summary, request, warm)
     require_distinct(summary, k)
-    s = search.improve(search.start(summary, k, random), random).settle(0, 100)
-    return build_partition(summary, find_outliers(summary, k), s.labels, s.centers, np.arange(k))
+    is_outlier, rough = trim(summary, k, random)
+    solution = improve(rough, random).settle(FINE / 100, _FINAL_STEPS)
+    if warm is not None:
+        kept = improve(resume(solution.summary, warm, k, random), random, reluctant=True)
+        if not is_worth_changing(kept, solution):
+            solution = kept
+    centers, labels = _heaviest_first(solution)
+    partition = build_partition(summary, is_outlier, labels, centers, np.arange(k))
+    partition.k_scores.update(scores)
+    return partition
+
+
+def _heaviest_first(solution: Solution) -> tuple[Floats, Ints]:
+    """The centres and labels. An entry gets the label that `predict` would give its mean."""
+    order = np.argsort(-solution.sizes, kind="stable")
+    centers = solution.centers[order]
+    labels = nearest(solution.summary.mean, centers)[0]
+    if np.bincount(labels, minlength=solution.k).all():
+        return centers, labels
+    return centers, np.argsort(order)[solution.labels]
+
+
+def _choose(
+    summary: Summary, request: Request, warm: Floats | None
+) -> tuple[int, dict[int, float]]:
+    low = request.k_range[0] if request.k_range else 1
+    inliers = summary[~find_outliers(summary, None)]
+    if count_distinct(inliers, low) < low:
+        inliers = summary
+
+    def labels_for(k: int) -> Ints:
+        return start(inliers, k, np.random.default_rng([request.seed, k])).labels
+
+    if warm is None:
+        return choose_k(inliers, labels_for, request.k_range)
+    warm = warm[np.unique(nearest(inliers.mean, warm)[0])]
+    arrivals = _count_arrivals(inliers, warm, np.random.default_rng(request.seed))
+    return choose_k(inliers, labels_for, request.k_range, len(warm), arrivals)
+
+
+def _count_arrivals(summary: Summary, warm: Floats, random: Generator) -> int:
+    """How many groups are new: each stands apart, and without them the old centres still hold."""
+    old = len(warm)
+    for k in range(count_distinct(summary, old + _MAX_ARRIVALS), old, -1):
+        solution = resume(summary, warm, k, random)
+        clusters = merge_entries(summary, solution.labels, k)
+        radii = np.sqrt(clusters.ssd / clusters.n)
+        neighbors, gaps = nearest(clusters.mean[old:], clusters.mean, skip=np.arange(old, k))
+        shifts = np.linalg.norm(clusters.mean[:old] - warm, axis=1)
+        apart = (gaps > 3 * radii[old:] + radii[neighbors]) & (
+            clusters.n[old:] > few_rows(summary, k)
+        )
+        if apart.all() and (shifts <= radii[:old] / 2 + gaps.min() / 1000).all():
+            return k - old
+    return 0

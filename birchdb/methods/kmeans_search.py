@@ -21,16 +21,27 @@ FINE = 0.002
 
 _CANDIDATES_PER_CENTER = 4
 _SEEDING_ROUNDS = 3
+_GROWTH_STEPS = 8
+_GROWTH_TRIALS = 6
+
+# The local search stops after this many fruitless trials, or about this many multiplications.
+_PATIENCE = 5
+_WORK = 2**30
+_MIN_PASSES = 10
+
+# Moving a tenth of the rows must save 6% of the error. Any change that saves 10% is taken.
+_PRICE = 0.6
+_CLEAR_GAIN = 0.1
 
 
 def start(summary: Summary, k: int, random: Generator) -> Solution:
     """A solution that is usually close to the best: too many small cells, merged down to k."""
     wanted = _CANDIDATES_PER_CENTER * k + 16
-    rows = _draw(summary.n, -(-wanted // _SEEDING_ROUNDS), random)
+    rows = draw(summary.n, -(-wanted // _SEEDING_ROUNDS), random)
     cells, squared, _ = search(summary.mean, summary.mean[rows], runner_up=False)
     count = len(rows)
     while count < wanted and squared.any():
-        rows = _draw(summary.n * squared, len(rows), random)
+        rows = draw(summary.n * squared, len(rows), random)
         found = search(summary.mean, summary.mean[rows], runner_up=False)
         closer = found.squared < squared
         cells[closer], squared[closer] = count + found.prototype[closer], found.squared[closer]
@@ -42,45 +53,53 @@ def start(summary: Summary, k: int, random: Generator) -> Solution:
     return Solution.around(summary, centers[np.arange(k) % len(centers)]).settle(ROUGH, 8)
 
 
-def improve(solution: Solution, random: Generator, price: float = 0.0) -> Solution:
-    """Split and merge clusters while that lowers the error.
+def resume(summary: Summary, centers: Floats, k: int, random: Generator) -> Solution:
+    """The solution nearest to earlier centres, with some added or merged to make k."""
+    owners, squared, _ = search(summary.mean, centers, runner_up=False)
+    centers = centers[np.unique(owners)]
+    while len(centers) < k:
+        count = -(-(k - len(centers)) // _GROWTH_STEPS)
+        best_rows, best_squared = np.zeros(count, np.int64), squared
+        for _ in range(_GROWTH_TRIALS if squared.any() else 0):
+            rows = draw(summary.n * squared, count, random)
+            trial = np.minimum(squared, search(summary.mean, summary.mean[rows]).squared)
+            if (summary.n * (best_squared - trial)).sum() > 0:
+                best_rows, best_squared = rows, trial
+        centers, squared = np.concatenate([centers, summary.mean[best_rows]]), best_squared
+    solution = Solution.around(summary, centers)
+    if solution.k > k:
+        _shrink(solution, k)
+    settled = solution.copy().settle(FINE, 30)
+    return settled if is_worth_changing(solution, settled) else solution
 
-    A change must gain `price` of the error for each share of the weight that it moves.
-    """
+
+def improve(solution: Solution, random: Generator, reluctant: bool = False) -> Solution:
+    """Split and merge clusters while that lowers the error, or if `reluctant`, clearly lowers it."""
     k, entries = solution.k, len(solution.summary)
     depth = min(max(k // 8, 4), k, entries - k) if k > 1 else 0
-    width = solution.centers.shape[1]
-    budget = max(MIN_PASSES, WORK // (entries * (k + 48) * (width + 8))) * entries
-    failures = 0
-    while depth and budget > 0 and failures < PATIENCE:
+    passes = _WORK // (entries * (k + 48) * (solution.centers.shape[1] + 8))
+    budget, failures = max(passes, _MIN_PASSES) * entries, 0
+    while depth and budget > 0 and failures < _PATIENCE:
         trial = solution.copy()
         _split(trial, depth, random)
-        if trial.k == k:
-            break
-        trial.settle(ROUGH, STEPS)
-        shrink(trial, k)
-        trial.settle(ROUGH, 2 * STEPS)
+        _shrink(trial.settle(ROUGH, 4), k)
+        trial.settle(ROUGH, 8)
         budget -= trial.rows_searched + entries
-        worthwhile = trial.error < solution.error * (1 - ROUGH / k)
-        if is_better(trial, solution, price):
+        before = solution.error
+        if is_worth_changing(solution, trial) if reluctant else trial.error < before:
             solution = trial
-        else:
-            worthwhile = False
-        if not worthwhile:
-            depth = -(-depth // 2)
-            failures += 1
+        if solution.error >= before * (1 - ROUGH / k):
+            depth, failures = -(-depth // 2), failures + 1
     return solution
 
-MIN_PASSES=10
-WORK=2**30
-PATIENCE=4
-STEPS=4
 
-
-def is_better(challenger: Solution, holder: Solution, price: float) -> bool:
-    if challenger.error >= holder.error or not price:
-        return challenger.error < holder.error
-    pairs, pair_of = np.unique(holder.labels * challenger.k + challenger.labels, return_inverse=True)
+def is_worth_changing(holder: Solution, challenger: Solution) -> bool:
+    """Whether the error falls enough to pay for the rows that would change cluster."""
+    if challenger.error >= holder.error:
+        return False
+    pairs, pair_of = np.unique(
+        holder.labels * challenger.k + challenger.labels, return_inverse=True
+    )
     shared = np.bincount(pair_of, holder.summary.n)
     staying = []
     for clusters in np.divmod(pairs, challenger.k):
@@ -88,10 +107,10 @@ def is_better(challenger: Solution, holder: Solution, price: float) -> bool:
         np.maximum.at(greatest, clusters, shared)
         staying.append(greatest.sum())
     moving = 1 - min(staying) / shared.sum()
-    return bool(challenger.error < holder.error * (1 - price * moving))
+    return bool(challenger.error < holder.error * (1 - min(_PRICE * moving, _CLEAR_GAIN)))
 
 
-def shrink(solution: Solution, k: int) -> None:
+def _shrink(solution: Solution, k: int) -> None:
     """Merge clusters until k are left."""
     groups = _merge_cheapest(solution.sizes, solution.centers, k)[0]
     solution.centers = solution.centers[np.unique(groups, return_index=True)[1]]
@@ -111,7 +130,9 @@ def _split(solution: Solution, count: int, random: Generator) -> None:
     for cluster in chosen[errors[chosen] > 0]:
         members = np.flatnonzero(labels == cluster)
         offsets = means[members] - solution.centers[cluster]
-        leaving = members[np.einsum("ij,j", offsets, offsets[_draw(costs[members], 1, random)[0]]) > 0]
+        leaving = members[
+            np.einsum("ij,j", offsets, offsets[draw(costs[members], 1, random)[0]]) > 0
+        ]
         if len(leaving) < len(members):
             labels[leaving] = k + len(parents)
             solution.clearance[members] = 0
@@ -122,7 +143,7 @@ def _split(solution: Solution, count: int, random: Generator) -> None:
     solution.recenter(changed)
 
 
-def _draw(odds: Floats, count: int, random: Generator) -> Ints:
+def draw(odds: Floats, count: int, random: Generator) -> Ints:
     """Up to `count` different rows, drawn in proportion to their odds."""
     rows = np.flatnonzero(odds)
     if len(rows) <= count:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from birchdb.arrays import Ints
+from birchdb.arrays import Flags, Ints
 from birchdb.methods.interface import Partition, Summary
 from birchdb.methods.nearest import nearest
 from birchdb.methods.sums import merge_entries
@@ -20,25 +20,39 @@ class Quality(NamedTuple):
 
 def measure(summary: Summary, partition: Partition) -> Quality:
     """The quality of the clusters, without their outliers."""
+    labels = partition.labels
     if partition.is_outlier.any():
-        kept = ~partition.is_outlier
-        return measure_labels(summary[kept], partition.labels[kept])
-    return measure_labels(summary, partition.labels)
-
-
-def measure_labels(summary: Summary, labels: Ints) -> Quality:
-    labels = np.unique(labels, return_inverse=True)[1]
-    clusters = merge_entries(summary, labels, int(labels.max()) + 1)
-    # As in `Features.diameter`, a cluster that weighs less than 2 is measured as a pair.
-    pairs = clusters.n**2 * (1 - 1 / np.maximum(clusters.n, 2)) * (clusters.n != 1)
-    diameter = np.sqrt(2 * (clusters.n @ clusters.ssd) / pairs.sum()) if pairs.any() else 0
+        summary, labels = summary[~partition.is_outlier], labels[~partition.is_outlier]
+    labels, clusters = _clusters(summary, labels)
+    # A lone row has no pairs. As in `Features.diameter`, other weights below 2 count as a pair.
+    shares = clusters.n / clusters.n.sum()
+    pairs = shares @ (clusters.n * (1 - 1 / np.maximum(clusters.n, 2)) * ~_lone(clusters))
+    diameter = np.sqrt(2 * (shares @ clusters.ssd) / pairs) if pairs else 0
     return Quality(
         float(clusters.ssd.sum()), float(diameter), _silhouette(summary, labels, clusters)
     )
 
 
+def silhouette(summary: Summary, labels: Ints) -> tuple[float, float]:
+    """The simplified silhouette, and the share of the weight that scored 0 for being alone."""
+    labels, clusters = _clusters(summary, labels)
+    alone = clusters.n[_lone(clusters)].sum() / clusters.n.sum()
+    return _silhouette(summary, labels, clusters), float(alone)
+
+
+def _clusters(summary: Summary, labels: Ints) -> tuple[Ints, Summary]:
+    """The labels, renumbered without gaps, and each cluster as one entry."""
+    numbers = np.cumsum(np.bincount(labels) > 0) - 1
+    labels = numbers[labels]
+    return labels, merge_entries(summary, labels, int(numbers[-1]) + 1)
+
+
+def _lone(clusters: Summary) -> Flags:
+    return (clusters.n <= 1) & (clusters.ssd == 0)
+
+
 def _silhouette(summary: Summary, labels: Ints, clusters: Summary) -> float:
-    """The mean of (b - a) / max(a, b), by distance to one's own centre and to the next."""
+    """The mean of (b - a) / max(a, b), where a is to one's own centre and b to the next one."""
     if len(clusters) == 1:
         return 0.0
     spread = summary.ssd / summary.n
@@ -47,5 +61,4 @@ def _silhouette(summary: Summary, labels: Ints, clusters: Summary) -> float:
     own = np.sqrt(np.einsum("ij,ij->i", gaps, gaps) + spread)
     other = np.sqrt(nearest(summary.mean, clusters.mean, skip=labels)[1] ** 2 + spread)
     widths = (other - own) / np.maximum(np.maximum(own, other), np.finfo(float).tiny)
-    alone = (np.bincount(labels) == 1) & (clusters.n <= 1) & (clusters.ssd == 0)
-    return float(np.average(widths * ~alone[labels], weights=summary.n))
+    return float(np.average(widths * ~_lone(clusters)[labels], weights=summary.n))
