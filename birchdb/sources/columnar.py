@@ -25,7 +25,7 @@ def open_parquet(path: Path, options: ReadOptions, name: str) -> TabularSource:
     is_folder = path.is_dir()
     parts = _parts(path, name) if is_folder else [path]
     with _explained(f"{name} as Parquet"):
-        frame = pl.scan_parquet(parts, glob=False, hive_partitioning=is_folder)
+        frame = pl.scan_parquet(parts, glob=False, low_memory=True, hive_partitioning=is_folder)
     return open_frame(frame, options, name, f"{name} as Parquet")
 
 

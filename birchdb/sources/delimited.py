@@ -6,7 +6,7 @@ that it refuses, or whose result is in any doubt, is split again by `Records`.
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
 
@@ -14,6 +14,7 @@ import numpy as np
 import polars as pl
 
 from birchdb.errors import SourceError
+from birchdb.sources.background import is_polars_usable, read_ahead
 from birchdb.sources.cells import Cells, objects
 from birchdb.sources.layout import Layout, find_layout
 from birchdb.sources.numerals import NumberStyle
@@ -85,6 +86,9 @@ class DelimitedSource(TabularSource):
         return self._delimiter.join(["x"] * len(self._names)).encode() + b"\n"
 
     def _chunks(self, request: Request) -> Iterator[Chunk]:
+        return self._blocks(request) if request.is_sample else read_ahead(self._blocks(request))
+
+    def _blocks(self, request: Request) -> Generator[Chunk, None, None]:
         # Columns that hold NA or the like go through text, which takes twice as long.
         worded: set[int] = set()
         size = _SAMPLE_BYTES if request.is_sample else BLOCK_BYTES
@@ -93,54 +97,45 @@ class DelimitedSource(TabularSource):
                 lines.line()
             line = self._text.skipped_lines + self._layout.start
             while len(block := lines.block(size, self._header)) > len(self._header):
-                chunk, line = self._read_block(block, lines, line, request, worded)
+                frame = self._parse_quickly(block, request, worded)
+                if frame is None:
+                    chunk, line = self._split(block, request, lines, line)
+                else:
+                    n_lines = frame.height
+                    if b'"' in block:
+                        n_lines = _count(block, "\n") - block.endswith(b"\n")
+                    row_lines = range(line + 1, line + 1 + n_lines)
+                    columns = _cells(frame, request, worded)
+                    # Line breaks inside fields leave the rows' lines unknown.
+                    known_lines = row_lines if n_lines == frame.height else None
+                    chunk = Chunk(frame.height, columns, known_lines, frame.row(-1))
+                    line += n_lines
                 yield chunk
 
-    def _read_block(
-        self, block: bytes, lines: Lines, line: int, request: Request, worded: set[int]
-    ) -> tuple[Chunk, int]:
-        """The chunk, and the number of the last line read."""
+    def _parse_quickly(
+        self, block: bytes, request: Request, worded: set[int]
+    ) -> pl.DataFrame | None:
+        if not is_polars_usable():
+            return None
         if self._delimiter == " ":
             block = _single_spaced(block)
+        if b'"' in block and (_count(block, '"') % 2 or self._has_spaced_quote(block)):
+            return None
         direct = set(request.numbers) - worded
-        if request.style and self._has_unusual_marks(block, request.style):
+        # Polars reads 1.234 as a fraction whatever the decimal mark is.
+        if request.style and request.style.mistrusts_points and b"." in block:
             direct = set()
         frame = self._parse(block, direct, request.style)
         if frame is None and direct:
             frame = self._parse(block, set(), request.style)
-        row_lines: Sequence[int] | None
-        if frame is None:
-            frame, row_lines, end = self._split(block, lines, line)
-        else:
-            end = line + (block.count(b"\n") - 1 if b'"' in block else frame.height)
-            row_lines = range(line + 1, end + 2) if end - line <= frame.height else None
-        series = frame.get_columns()
-        columns = {
-            p: series[p].str.strip_chars().fill_null("").to_numpy() for p in request.verbatim
-        }
-        for position in request.numbers:
-            if series[position].dtype == pl.Float64:
-                columns[position] = series[position].to_numpy()
-                continue
-            assert request.style is not None
-            columns[position], is_plain = _numbers(series[position], request.style)
-            if not is_plain:
-                worded.add(position)
-        last_row = [column[-1] for column in series if frame.height and column.dtype == pl.String]
-        return Chunk(frame.height, columns, row_lines, last_row), end
-
-    def _has_unusual_marks(self, block: bytes, style: NumberStyle) -> bool:
-        """Polars reads 1.234 as a fraction whatever the decimal mark is."""
-        return "." in style.unusual_marks and b"." in block
+        return frame if frame is not None and self._is_regular(frame, block) else None
 
     def _parse(
         self, block: bytes, direct: set[int], style: NumberStyle | None
     ) -> pl.DataFrame | None:
         """The block with the `direct` columns as floats and the rest as text, or None."""
-        if b'"' in block and (block.count(b'"') % 2 or self._has_spaced_quote(block)):
-            return None
         try:
-            frame = pl.read_csv(
+            return pl.read_csv(
                 block,
                 has_header=False,
                 skip_lines=1,
@@ -153,28 +148,33 @@ class DelimitedSource(TabularSource):
             )
         except pl.exceptions.PolarsError:
             return None
-        return frame if self._is_regular(frame, block) else None
 
     def _has_spaced_quote(self, block: bytes) -> bool:
-        return any(f'{mark} "'.encode() in block for mark in (self._delimiter, "\n"))
+        return b" " in block and any(
+            f'{mark} "'.encode() in block for mark in (self._delimiter, "\n")
+        )
 
     def _is_regular(self, frame: pl.DataFrame, block: bytes) -> bool:
         """Whether no row is short or blank. Either would leave its last cell blank."""
+        last = frame.to_series(-1)
+        if last.dtype == pl.Float64 and not last.has_nulls():
+            return True
         suspects = frame.filter(_is_blank(frame.columns[-1], frame.dtypes[-1]))
         if suspects.is_empty():
             return True
         blank = pl.all_horizontal(_is_blank(*column) for column in frame.schema.items())
         if suspects.select(blank.any()).item():
             return False
-        n_delimiters = np.count_nonzero(np.frombuffer(block, np.uint8) == ord(self._delimiter))
+        n_delimiters = _count(block, self._delimiter)
         if b'"' in block:
             quoted = frame.select(
                 pl.col(pl.String).str.count_matches(self._delimiter, literal=True).sum()
             )
             n_delimiters -= sum(column.item() for column in quoted)
-        return bool(n_delimiters == (frame.height + 1) * (frame.width - 1))
+        return n_delimiters == (frame.height + 1) * (frame.width - 1)
 
-    def _split(self, block: bytes, lines: Lines, line: int) -> tuple[pl.DataFrame, list[int], int]:
+    def _split(self, block: bytes, request: Request, lines: Lines, line: int) -> tuple[Chunk, int]:
+        """The chunk, and the number of the last line read."""
         text = block[len(self._header) :].decode()
         records = Records(text, self._delimiter, name=self.name, lines_before=line, more=lines)
         width = len(self._names)
@@ -183,8 +183,8 @@ class DelimitedSource(TabularSource):
             if "".join(row).strip():
                 rows.append(row if len(row) == width else self._fitted(row, first))
                 row_lines.append(first)
-        schema = {str(position): pl.String for position in range(width)}
-        return pl.DataFrame(rows, schema=schema, orient="row"), row_lines, records.line
+        columns = {p: objects([row[p].strip() for row in rows]) for p in request.positions}
+        return Chunk(len(rows), columns, row_lines, rows[-1] if rows else ()), records.line
 
     def _fitted(self, row: list[str], line: int) -> list[str]:
         """A row may differ from the header only by delimiters at the end."""
@@ -200,12 +200,39 @@ class DelimitedSource(TabularSource):
         )
 
 
+def _cells(frame: pl.DataFrame, request: Request, worded: set[int]) -> dict[int, Cells]:
+    """The requested columns. Adds to `worded` those that held more than plain numbers."""
+    series = frame.get_columns()
+    columns = {p: _stripped(series[p]) for p in request.verbatim}
+    for position in request.numbers:
+        if series[position].dtype == pl.Float64:
+            columns[position] = series[position].to_numpy()
+            continue
+        assert request.style is not None
+        columns[position], is_plain = _numbers(series[position], request.style)
+        if not is_plain:
+            worded.add(position)
+    return columns
+
+
+def _stripped(texts: pl.Series) -> Cells:
+    # A Polars expression has a fixed cost, which the short columns of a wide file do not repay.
+    if len(texts) < 1000:
+        return objects([(text or "").strip() for text in texts.to_list()])
+    return texts.str.strip_chars().fill_null("").to_numpy()
+
+
+def _count(block: bytes, character: str) -> int:
+    """Several times faster than `bytes.count`."""
+    return int(np.count_nonzero(np.frombuffer(block, np.uint8) == ord(character)))
+
+
 def _numbers(texts: pl.Series, style: NumberStyle) -> tuple[Cells, bool]:
     """The numbers, and whether all were plain. The text itself if some cell is no number."""
     pointed = texts.str.replace(",", ".", literal=True) if style.decimal == "," else texts
     numbers = pointed.cast(pl.Float64, strict=False)
     is_odd = numbers.is_null() & texts.is_not_null()
-    if "." in style.unusual_marks:
+    if style.mistrusts_points:
         is_odd |= texts.str.contains(".", literal=True)
     places = is_odd.arg_true()
     if places.is_empty():

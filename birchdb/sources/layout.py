@@ -42,8 +42,8 @@ def find_layout(head: Sequence[Row], options: ReadOptions, name: str) -> Layout:
         logger.info("%s: skipped %d line(s) of text above the table", name, top)
     if not is_named:
         logger.info("%s has no header, so its columns are x0, x1, ...", name)
-        width = max(table.width, _n_used(rows[top])) if top else len(rows[top])
-        return Layout([f"x{position}" for position in range(width)], False, numbered[top][0])
+        names = [f"x{position}" for position in range(len(rows[top]))]
+        return Layout(names, False, numbered[top][0])
     names = [
         text or f"Unnamed: {position}" for position, text in enumerate(table.header_cells(top))
     ]
@@ -65,23 +65,23 @@ class _Table:
         if first_data is None:
             most = max(map(_n_filled, self.rows))
             return next(i for i, row in enumerate(self.rows) if 2 * _n_filled(row) > most)
-        if first_data == 0:
-            return 0
-        fullest = max(range(first_data), key=lambda i: self._rank_as_header(self.rows[i]))
-        above = self.rows[first_data - 1]
-        is_apart = numbered[first_data][0] - numbered[first_data - 1][0] > 1
-        if self._is_title(self.rows[fullest]) and (
-            self.width > 2 or is_apart or _is_comment(above)
-        ):
-            return first_data
-        return fullest
+        above = self.rows[:first_data]
+        headers = [i for i, row in enumerate(above) if self._could_be_header(row)]
+        if headers:
+            return max(headers, key=lambda i: _rank_as_header(above[i]))
+        top = next((i for i, row in enumerate(above) if not self._is_title(row)), first_data)
+        # One word right above two columns may head one column with decimal commas.
+        is_adjacent = top > 0 and numbered[top][0] == numbered[top - 1][0] + 1
+        if is_adjacent and self.width == 2 and not _is_comment(above[top - 1]):
+            return top - 1
+        return top
 
     def has_header(self, top: int, name: str) -> bool:
-        if not self.numeric:
-            return True
         row = self.rows[top]
+        if not self.numeric:
+            return not self._recurs(row)
         numbers, words = self._split(row)
-        if len(row) != self.width and words:
+        if len(row) < self.width and not numbers:
             return True
         if not numbers:
             return bool(words)
@@ -111,6 +111,13 @@ class _Table:
                 return ["", *cells]
         return cells
 
+    def _recurs(self, row: Row) -> bool:
+        """Whether most of the row's cells are among their columns' categories."""
+        others = [other for other in self.body if other != row]
+        cells = enumerate(row[: self.width])
+        n_seen = sum(any(other[p] == cell for other in others) for p, cell in cells if cell)
+        return 2 * n_seen > len(row)
+
     def _is_numeric(self, position: int) -> bool:
         values = [row[position] for row in self.body if not is_missing(row[position])]
         return bool(values) and 2 * sum(map(is_meant_as_number, values)) >= len(values)
@@ -123,18 +130,22 @@ class _Table:
 
     def _is_data(self, row: Row) -> bool:
         numbers, words = self._split(row)
-        # "Rows:,120" above a wider table is a note.
-        is_note = _n_filled(row) == 2 < self.width and row[0].rstrip().endswith((":", "="))
-        is_note |= len(row) == 2 < self.width and not is_meant_as_number(row[0])
-        return len(numbers) >= max(1, len(words)) and not is_note and not _is_comment(row)
+        return (
+            len(numbers) >= max(1, len(words)) and not _is_comment(row) and not self._is_note(row)
+        )
 
-    def _rank_as_header(self, row: Row) -> tuple[bool, bool, int]:
-        return not self._is_title(row), not _is_comment(row), _n_filled(row)
+    def _is_note(self, row: Row) -> bool:
+        """A label and a value, such as "Version,2", above a wider table."""
+        label = row[0].strip()
+        return _n_used(row) == 2 < self.width and bool(label) and not is_meant_as_number(label)
+
+    def _could_be_header(self, row: Row) -> bool:
+        return bool(self._split(row)[1]) and not self._is_title(row)
 
     def _is_title(self, row: Row) -> bool:
         if _is_comment(row):
             return len(row) - (row[0].strip() == "#") != self.width
-        return _n_used(row) == 1 < self.width
+        return _n_used(row) == 1 < self.width and (len(row) == 1 or bool(self._split(row)[1]))
 
     def _are_labels(self, numbers: list[str], top: int) -> bool:
         """Years above other values, or pandas' 0, 1, 2 above fractions."""
@@ -145,6 +156,11 @@ class _Table:
             return not any(map(_is_year, below))
         is_unlike = not all(map(is_whole, below)) or not self.rows[top][0].strip()
         return numbers[0] == "0" and _step(numbers) == 1 and is_unlike
+
+
+def _rank_as_header(row: Row) -> tuple[bool, int]:
+    """The fullest row wins. The first cell does not count, since an index column has no name."""
+    return not _is_comment(row), _n_filled(row[1:])
 
 
 def _step(numerals: list[str]) -> int | None:

@@ -29,7 +29,9 @@ _NUMERAL = {
     )
     for mark, other in _OTHER_MARK.items()
 }
+_SIMPLE = re.compile(r"-?\d+(\.\d+)?")  # Most numerals: tried first, for speed.
 _AMBIGUOUS = re.compile(r"[+-]?[1-9]\d{0,2}([.,])\d{3}")
+_WHOLE = re.compile(r"[+-]?\d+([.,]0*)?")
 _DRESSING = " $€£¥₹%()-"
 
 
@@ -44,16 +46,20 @@ def is_missing_category(text: str) -> bool:
 
 def is_meant_as_number(text: str) -> bool:
     """True also for $5, 12% and (3): their column is numeric, so they get an error."""
+    if _SIMPLE.fullmatch(text):
+        return True
     bare = _plain(text).strip(_DRESSING)
     return any(pattern.fullmatch(bare) for pattern in _NUMERAL.values())
 
 
 def is_whole(text: str) -> bool:
-    return re.fullmatch(r"[+-]?\d+([.,]0*)?", text.strip()) is not None
+    return _WHOLE.fullmatch(text.strip()) is not None
 
 
 def clues_in(text: str) -> list[str]:
     """The decimal mark that this numeral proves, then the thousands mark if it proves one."""
+    if text.isdecimal():
+        return []
     text = _plain(text)
     marks = [mark for mark, pattern in _NUMERAL.items() if pattern.fullmatch(text)]
     if len(marks) != 1:
@@ -78,12 +84,14 @@ class NumberStyle:
         return cls(decimal, "" if clues["thousands"] else _OTHER_MARK[decimal])
 
     @property
-    def unusual_marks(self) -> str:
-        """A numeral without any of these means what it would to any float parser."""
-        return _OTHER_MARK[self.decimal] + self.doubtful
+    def mistrusts_points(self) -> bool:
+        """Whether a numeral with a point may mean something else than to a float parser."""
+        return self.decimal == "," or "." in self.doubtful
 
     def parse(self, text: str) -> float:
         """NaN if missing. The ValueError for anything else completes "the value ..."."""
+        if _SIMPLE.fullmatch(text) and not (self.mistrusts_points and "." in text):
+            return float(text)
         if is_missing(text):
             return math.nan
         text = _plain(text)

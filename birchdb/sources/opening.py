@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from birchdb.errors import InvalidValueError, SourceError
+from birchdb.sources.background import is_polars_usable
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
@@ -76,6 +77,7 @@ def open_source(
     if _is_instance(source, "polars", "DataFrame", "LazyFrame") or _is_instance(
         source, "pyarrow", "Table", "RecordBatch"
     ):
+        _require_polars(name or "the data frame")
         from birchdb.sources.columnar import open_frame
 
         return open_frame(source, options, name or "the data frame")
@@ -96,6 +98,14 @@ def _is_instance(value: Any, module: str, *classes: str) -> bool:
     return any(isinstance(value, getattr(sys.modules.get(module), name, ())) for name in classes)
 
 
+def _require_polars(name: str) -> None:
+    if not is_polars_usable():
+        raise SourceError(
+            f"cannot read {name} in a process forked after Polars was loaded, since Polars "
+            "would hang; start worker processes with the 'spawn' or 'forkserver' method"
+        )
+
+
 def _open_path(typed: str, options: ReadOptions, name: str) -> Source:
     path = Path(typed).absolute()
     try:
@@ -103,6 +113,7 @@ def _open_path(typed: str, options: ReadOptions, name: str) -> Source:
     except OSError as error:
         raise SourceError(f"cannot read {name}: {error.strerror}") from error
     if file_format == "parquet":
+        _require_polars(name)
         from birchdb.sources.columnar import open_parquet
 
         return open_parquet(path, options, name)

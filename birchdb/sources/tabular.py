@@ -6,7 +6,7 @@ import re
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -28,6 +28,7 @@ MAX_COLUMNS = 4 * MAX_FEATURES  # Most of a wide file may go unused.
 _CELLS_PER_CHUNK = 2**19
 _SAMPLED_CELLS = 10_000
 _ENOUGH_VALUES = 20
+_NUMERIC = ("integer", "number")
 _TOTAL_LABEL = re.compile(r"\W*((grand|sub) ?)?(totals?|totale|totaal|sum|summe|gesamt)\W*", re.I)
 
 
@@ -53,7 +54,7 @@ class Chunk:
     n_rows: int
     columns: Mapping[int, Cells]
     lines: Sequence[int] | None = None  # Each row's line in the file, where known.
-    last_row: Sequence[Any] = field(default=())  # Given by formats that people add totals to.
+    last_row: Sequence[Any] = ()  # Given by formats that people add totals to.
 
 
 def rows_per_chunk(n_values: int) -> int:
@@ -141,7 +142,7 @@ class TabularSource(ABC):
         if not tallies:
             return tallies
         pending = list(tallies)
-        most = max(2 * _ENOUGH_VALUES, _SAMPLED_CELLS // len(tallies))
+        most = max(_ENOUGH_VALUES, _SAMPLED_CELLS // len(tallies))
         for chunk in self._chunks(Request(verbatim=pending, is_sample=True)):
             for position in pending:
                 tallies[position].add(chunk.columns[position], most)
@@ -183,7 +184,7 @@ class TabularSource(ABC):
         clues: Counter[str] = Counter()
         for group in (positions, range(len(self._names))) if positions else ():
             for position in group:
-                if position in self._tallies and self._columns[position].kind == "number":
+                if position in self._tallies and self._columns[position].kind in _NUMERIC:
                     clues.update(self._tallies[position].clues)
             if clues:
                 break
