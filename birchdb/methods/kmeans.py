@@ -66,17 +66,21 @@ def _choose(
 
 
 def _count_arrivals(summary: Summary, warm: Floats, random: Generator) -> int:
-    """How many groups are new: each stands apart, and without them the old centres still hold."""
+    """How many groups are new: each stands apart, and the old centres show no trace of it."""
     old = len(warm)
     for k in range(count_distinct(summary, old + _MAX_ARRIVALS), old, -1):
         solution = resume(summary, warm, k, random)
         clusters = merge_entries(summary, solution.labels, k)
         radii = np.sqrt(clusters.ssd / clusters.n)
         neighbors, gaps = nearest(clusters.mean[old:], clusters.mean, skip=np.arange(old, k))
-        shifts = np.linalg.norm(clusters.mean[:old] - warm, axis=1)
-        apart = (gaps > 3 * radii[old:] + radii[neighbors]) & (
-            clusters.n[old:] > few_rows(summary, k)
-        )
-        if apart.all() and (shifts <= radii[:old] / 2 + gaps.min() / 1000).all():
+        apart = gaps > 2 * radii[old:] + radii[neighbors] / 2
+        real = clusters.n[old:] > few_rows(summary, k)
+        # Had a group been there before, it would have pulled its centre a known way towards it.
+        hosts = nearest(clusters.mean[old:], warm)[0]
+        away = clusters.mean[old:] - clusters.mean[hosts]
+        pulls = ((warm[hosts] - clusters.mean[hosts]) * away).sum(axis=1)
+        shares = clusters.n[old:] / (clusters.n[old:] + clusters.n[hosts])
+        absent = pulls < shares * (away * away).sum(axis=1) / 3
+        if (apart & real & absent).all():
             return k - old
     return 0

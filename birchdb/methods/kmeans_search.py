@@ -74,7 +74,7 @@ def resume(summary: Summary, centers: Floats, k: int, random: Generator) -> Solu
 
 
 def improve(solution: Solution, random: Generator, reluctant: bool = False) -> Solution:
-    """Split and merge clusters while that lowers the error, or if `reluctant`, clearly lowers it."""
+    """Split and merge clusters while that lowers the error; if `reluctant`, only clearly."""
     k, entries = solution.k, len(solution.summary)
     depth = min(max(k // 8, 4), k, entries - k) if k > 1 else 0
     passes = _WORK // (entries * (k + 48) * (solution.centers.shape[1] + 8))
