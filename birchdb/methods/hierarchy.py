@@ -10,7 +10,6 @@ from birchdb.errors import CorruptionError
 from birchdb.methods.choose_k import choose_k, require_distinct
 from birchdb.methods.disjoint_sets import find_root
 from birchdb.methods.interface import Partition, Request, Summary
-from birchdb.methods.outliers import find_outliers
 from birchdb.methods.registry import check_cluster_count, find_method
 from birchdb.methods.shapes import choose_k_by_gap, partition_by_entries
 
@@ -62,8 +61,7 @@ def cut(method_name: str, summary: Summary, linkage: Floats, request: Request) -
     spacing = joined_at[:count]
     if method_name == "ward":  # Its heights grow with the weights.
         spacing = spacing / np.sqrt(summary.n)
-    labels = labels_at(linkage, k)
-    partition = partition_by_entries(summary, labels, find_outliers(summary, k), spacing)
+    partition = partition_by_entries(summary, labels_at(linkage, k), spacing)
     return replace(partition, linkage=linkage, k_scores=scores)
 
 

@@ -96,7 +96,7 @@ def _build_tree(points: Floats, order: Ints, nodes: Ints, boxes: Floats) -> int:
                 order[i], order[edge] = order[edge], order[i]
                 edge += uint64(below)
             split = np.int64(edge)
-            if split == start or split == stop:
+            if not start < split < stop:
                 split = (start + stop) // 2
             nodes[node, CHILD] = used
             nodes[used, START], nodes[used, STOP], nodes[used, PARENT] = start, split, node

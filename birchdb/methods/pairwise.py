@@ -19,6 +19,11 @@ _VALUES_IN_CACHE = 32_768
 _MIRROR_FROM_FEATURES = 8
 
 
+def tile_length(width: int) -> int:
+    """How many centres stay in the processor's cache while many others are compared with them."""
+    return max(256, _VALUES_IN_CACHE // width)
+
+
 def as_columns(mean: Floats) -> Floats:
     """A copy of the centres that a kernel may overwrite."""
     return np.array(mean.T, dtype=np.float64, order="C")
@@ -86,7 +91,7 @@ def distance_matrix(
     spread = np.zeros(count) if squared_radii is None else squared_radii
 
     def fill(start: int, stop: int) -> None:
-        _fill_rows(points, columns, spread, squared, start, stop, matrix)
+        _fill_rows(points, columns, spread, squared, start, stop, tile_length(len(columns)), matrix)
 
     map_ranges(fill, count, _ROWS_PER_TASK)
     np.fill_diagonal(matrix, 0)
@@ -101,11 +106,11 @@ def _fill_rows(
     squared: bool,
     start: int,
     stop: int,
+    tile: int,
     matrix: Floats,
 ) -> None:
     count, width = points.shape
     mirror = width >= _MIRROR_FROM_FEATURES
-    tile = max(256, _VALUES_IN_CACHE // width)
     for left in range(start if mirror else 0, count, tile):
         right = min(left + tile, count)
         for i in range(start, stop):

@@ -9,27 +9,35 @@ from birchdb.methods.choose_k import count_distinct, require_distinct
 from birchdb.methods.interface import Model, Partition, Summary
 from birchdb.methods.sums import merge_entries
 
+_FENCE_RADII = 4
 _SPACINGS = 6
 _ENTRY_RADII = 3
 _CLUSTER_RADII = 2
 _MOST_CLUSTERS_TRIED = 200
 _LEAST_MEAN_WEIGHT = 4
+_GREATEST_JUMP = 1e6
 
 
 def partition_by_entries(
-    summary: Summary, labels: Ints, is_outlier: Flags, spacing: Floats
+    summary: Summary, labels: Ints, spacing: Floats, is_outlier: Flags | None = None
 ) -> Partition:
     """Make every entry a prototype. `spacing` is about how far each is from its neighbours.
 
-    A row is an outlier when it is several spacings or two cluster radii from its nearest entry,
-    or when that entry is an outlier. A cluster of nothing but outliers counts as ordinary.
+    Unless told, the outliers are the entries too far out for a cluster of any shape. A row is an
+    outlier when its nearest entry is one, or lies several spacings or two cluster radii away.
     """
     k = int(labels.max()) + 1
     members = labels
+    clusters = merge_entries(summary, labels, k)
+    if is_outlier is None:
+        offsets = clusters.mean.take(labels, axis=0)
+        offsets -= summary.mean
+        fences = _FENCE_RADII**2 * clusters.ssd / clusters.n
+        is_outlier = np.einsum("ij,ij->i", offsets, offsets) > fences[labels]
     if is_outlier.any():
-        is_outlier = is_outlier & (np.bincount(labels, ~is_outlier, k) > 0)[labels]
+        is_outlier = is_outlier & (np.bincount(labels, ~is_outlier) > 0)[labels]
         members = np.where(is_outlier, -1, labels)
-    clusters = merge_entries(summary, members, k)
+        clusters = merge_entries(summary, members, k)
     usual = np.bincount(members + 1, spacing)[1:] / np.bincount(members + 1)[1:]
     widest = _CLUSTER_RADII * np.sqrt(clusters.ssd / clusters.n)
     limits = np.minimum(_SPACINGS * np.maximum(spacing, usual[labels]), widest[labels])
@@ -47,7 +55,7 @@ def choose_k_by_gap(
 ) -> tuple[int, dict[int, float]]:
     """The k at which the merges' rising `heights` jump most; a silhouette would cut up a ring.
 
-    A jump counts for the share of the weight outside the largest cluster, so that setting a few
+    A jump counts for less the more of the weight stays in one cluster, so that setting a few
     stray entries apart scores little.
     """
     total = summary.n.sum()
@@ -60,5 +68,6 @@ def choose_k_by_gap(
         scores[k] = 0.0
         if 1 < k <= len(falling) and falling[k - 2] > 0:
             outside = 1 - np.bincount(labels_for(k), summary.n).max() / total
-            scores[k] = float((1 - falling[k - 1] / falling[k - 2]) * outside)
+            drop = max(falling[k - 1] / falling[k - 2], 1 / _GREATEST_JUMP)
+            scores[k] = float(-np.log(drop) * np.sqrt(max(outside, 0)))
     return max(scores, key=scores.__getitem__), scores

@@ -1,0 +1,80 @@
+"""Seeded point sets of known shape. Each gives rows and labels, with -1 for noise."""
+
+from collections.abc import Callable
+
+import numpy as np
+from numpy.random import Generator
+
+Shape = Callable[[Generator, int], list[np.ndarray]]
+
+
+def _arc(random: Generator, count: int, radius: float, turns: float, blur: float) -> np.ndarray:
+    angle = random.uniform(0, 2 * np.pi * turns, count)
+    return radius * np.c_[np.cos(angle), np.sin(angle)] + random.normal(0, blur, (count, 2))
+
+
+def _disc(random: Generator, count: int, radius: float) -> np.ndarray:
+    return _arc(random, count, radius, 1, 0) * np.sqrt(random.random((count, 1)))
+
+
+def _blobs(random: Generator, rows: int) -> list[np.ndarray]:
+    return [
+        random.normal(centre, spread, (rows // 3, 2))
+        for centre, spread in [((0, 0), 1.0), ((8, 1), 1.5), ((3, 7), 0.5)]
+    ]
+
+
+def _moons(random: Generator, rows: int) -> list[np.ndarray]:
+    upper, lower = (_arc(random, rows // 2, 1, 0.5, 0.07) for _ in range(2))
+    return [upper, (1, 0.5) - lower]
+
+
+def _rings(random: Generator, rows: int) -> list[np.ndarray]:
+    return [_arc(random, rows * radius // 6, radius, 1, 0.1) for radius in (1, 2, 3)]
+
+
+def _spirals(random: Generator, rows: int) -> list[np.ndarray]:
+    arms = []
+    for sign in (1, -1):
+        angle = np.sqrt(random.uniform(2, 90, (rows // 2, 1)))
+        arm = sign * angle * np.c_[np.cos(angle), np.sin(angle)]
+        arms.append(arm + random.normal(0, 0.2, arm.shape))
+    return arms
+
+
+def _stripes(random: Generator, rows: int) -> list[np.ndarray]:
+    slant = np.array([[3, 1.5], [-0.15, 0.3]])
+    return [random.normal(size=(rows // 3, 2)) @ slant + (0, 2.8 * i) for i in range(3)]
+
+
+def _sizes(random: Generator, rows: int) -> list[np.ndarray]:
+    small = [_disc(random, rows // 10, 0.8) + np.array([5, y]) for y in (-1.2, 1.2)]
+    return [_disc(random, rows * 8 // 10, 3), *small]
+
+
+def _frame(random: Generator, rows: int) -> list[np.ndarray]:
+    hook = _arc(random, rows * 4 // 10, 3, 0.75, 0.2)
+    bars = [random.uniform((x, -3), (x + 1, 3), (rows // 5, 2)) for x in (4.5, 6.3)]
+    return [hook, _disc(random, rows // 5, 1.4), *bars]
+
+
+SHAPES: dict[str, Shape] = {
+    "blobs": _blobs,
+    "sizes": _sizes,
+    "stripes": _stripes,
+    "moons": _moons,
+    "rings": _rings,
+    "spirals": _spirals,
+    "frame": _frame,
+}
+
+
+def shape(name: str, rows: int, noise: float = 0, seed: int = 0) -> tuple[np.ndarray, np.ndarray]:
+    """About `rows` shuffled rows, and the share `noise` more that are spread evenly around them."""
+    random = np.random.default_rng(seed)
+    parts = SHAPES[name](random, rows)
+    points = np.concatenate(parts)
+    scatter = random.uniform(points.min(axis=0), points.max(axis=0), (int(noise * rows), 2))
+    labels = np.repeat([*range(len(parts)), -1], [*map(len, parts), len(scatter)])
+    order = random.permutation(len(labels))
+    return np.concatenate([points, scatter])[order], labels[order]
