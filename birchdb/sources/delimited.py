@@ -71,14 +71,9 @@ class DelimitedSource(TabularSource):
 
     def _find_layout(self) -> Layout:
         """With `start` in lines, which a quoted line break makes more than records."""
-        records = Records(
-            self._text.head, self._delimiter, name=self.name, lines_before=0, more=None
-        )
-        head = head_records(self._text.head, self._delimiter, self.name)
-        layout = find_layout([row for _, row in head], self._options, self.name)
-        for _ in zip(range(layout.start), records, strict=False):
-            pass
-        return replace(layout, start=records.line)
+        rows, last_lines = head_records(self._text.head, self._delimiter, self.name)
+        layout = find_layout(rows, self._options, self.name)
+        return replace(layout, start=[0, *last_lines][layout.start])
 
     @cached_property
     def _header(self) -> bytes:
@@ -119,7 +114,7 @@ class DelimitedSource(TabularSource):
             return None
         if self._delimiter == " ":
             block = _single_spaced(block)
-        if b'"' in block and (_count(block, '"') % 2 or self._has_spaced_quote(block)):
+        if b'"' in block and not self._is_well_quoted(block):
             return None
         direct = set(request.numbers) - worded
         # Polars reads 1.234 as a fraction whatever the decimal mark is.
@@ -149,10 +144,14 @@ class DelimitedSource(TabularSource):
         except pl.exceptions.PolarsError:
             return None
 
-    def _has_spaced_quote(self, block: bytes) -> bool:
-        return b" " in block and any(
-            f'{mark} "'.encode() in block for mark in (self._delimiter, "\n")
-        )
+    def _is_well_quoted(self, block: bytes) -> bool:
+        """Whether quotation marks come in pairs, around whole fields or doubled inside them."""
+        data = np.frombuffer(block, np.uint8)
+        quotes = np.flatnonzero(data == ord('"'))
+        is_edge = np.zeros(256, dtype=bool)
+        is_edge[list(f'{self._delimiter}"\r\n'.encode())] = True
+        before, after = data[quotes[::2] - 1], data.take(quotes[1::2] + 1, mode="clip")
+        return bool(len(before) == len(after) and is_edge[before].all() and is_edge[after].all())
 
     def _is_regular(self, frame: pl.DataFrame, block: bytes) -> bool:
         """Whether no row is short or blank. Either would leave its last cell blank."""

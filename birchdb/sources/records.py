@@ -5,7 +5,7 @@ from __future__ import annotations
 import csv
 import io
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from itertools import islice
 
 from birchdb.errors import SourceError
@@ -23,47 +23,66 @@ class Records:
     def __init__(
         self, block: str, delimiter: str, *, name: str, lines_before: int, more: Lines | None
     ) -> None:
-        self.line = lines_before  # The last line read.
+        self._lines_before = lines_before
+        self._position = 0
         self._block = io.StringIO(block, newline="").readlines()
-        self._end = lines_before + len(self._block)
+        self._n_lines = len(self._block)
         self._delimiter = delimiter
         self._name = name
         self._more = more
 
+    @property
+    def line(self) -> int:
+        """The number of the last line read."""
+        return self._lines_before + self._position
+
     def __iter__(self) -> Iterator[tuple[int, list[str]]]:
         """Each record, with its first line."""
         csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE_BYTES))
-        lines = self._lines()
+        reader = self._reader(self._lines(), strict=False)
+        while self._position < self._n_lines:
+            start, self._first = self._position, self.line + 1
+            try:
+                record = next(reader)
+                # Stray marks within a line are harmless. Across lines they would swallow rows.
+                if self._position > start + 1 and self._more is not None:
+                    next(self._reader(self._block[start : self._position], strict=True))
+            except csv.Error as error:
+                raise self._unclosed(str(error)) from None
+            yield self._first, record
+
+    def _reader(self, lines: Iterable[str], *, strict: bool) -> Iterator[list[str]]:
         if self._delimiter == " ":
             lines = (" ".join(line.split()) + "\n" for line in lines)
-        reader = csv.reader(lines, delimiter=self._delimiter, skipinitialspace=True)
-        while self.line < self._end:
-            self._first = self.line + 1
-            try:
-                yield self._first, next(reader)
-            except csv.Error as error:
-                raise SourceError(f"{self._name}, line {self._first:,}: {error}") from None
+        return csv.reader(lines, delimiter=self._delimiter, skipinitialspace=True, strict=strict)
 
     def _lines(self) -> Iterator[str]:
         for line in self._block:
-            self.line += 1
+            self._position += 1
             yield line
         if self._more is None:
             return
         allowance = MAX_LINE_BYTES
-        while allowance > 0 and (more := self._more.line()):
-            allowance -= len(more)
-            self.line += 1
-            yield more.decode()
-        raise SourceError(
-            f"{self._name}, line {self._first:,}: a quotation mark opens a field, and none closes "
-            f"it within {MAX_LINE_BYTES // 2**20} MiB or before the file ends"
+        while more := self._more.line():
+            if (allowance := allowance - len(more)) < 0:
+                raise self._unclosed(f"none in {MAX_LINE_BYTES // 2**20} MiB")
+            self._block.append(more.decode())
+            self._position += 1
+            yield self._block[-1]
+        raise self._unclosed("the file ends first")
+
+    def _unclosed(self, detail: str) -> SourceError:
+        return SourceError(
+            f"{self._name}, line {self._first:,}: a quoted field has no proper closing "
+            f"quotation mark ({detail})"
         )
 
 
-def head_records(head: str, delimiter: str, name: str) -> list[tuple[int, list[str]]]:
+def head_records(head: str, delimiter: str, name: str) -> tuple[list[list[str]], list[int]]:
+    """The first records, and the last line of each."""
     records = Records(head, delimiter, name=name, lines_before=0, more=None)
-    return list(islice(records, HEAD_ROWS))
+    found = [(row, records.line) for _, row in islice(records, HEAD_ROWS)]
+    return [row for row, _ in found], [line for _, line in found]
 
 
 def find_delimiter(head: str, name: str) -> str:
@@ -72,7 +91,7 @@ def find_delimiter(head: str, name: str) -> str:
     for delimiter in _DELIMITERS:
         if delimiter not in head:
             continue
-        rows = [row for _, row in head_records(head, delimiter, name) if "".join(row).strip()]
+        rows = [row for row in head_records(head, delimiter, name)[0] if "".join(row).strip()]
         if not rows:
             continue
         widths = Counter(len(row) for row in rows if len(row) > 1)

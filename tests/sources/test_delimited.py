@@ -134,6 +134,11 @@ def test_a_short_and_a_long_row_do_not_cancel_out(tmp_path):
         read(saved(tmp_path, "a,b,c\n1,2,3\n1,2,3\n1,2\n1,2,3,4\n"), include=["a"])
 
 
+def test_a_missing_closing_quote_does_not_swallow_a_row(tmp_path):
+    with pytest.raises(SourceError, match="line 3: a quoted field"):
+        read(saved(tmp_path, 't,v\n"Ann",1\n"Bob,2\n"Cy",3\n"Di,4\n"Ed",5\n'))
+
+
 def test_a_totals_row_is_refused_but_not_a_firm_named_total(tmp_path):
     with pytest.raises(SourceError, match=r"row 3 .* is a totals row"):
         read(saved(tmp_path, "firm,a\nShell,1\nEni,2\nTotal,3\n"))
