@@ -9,12 +9,11 @@ from birchdb.arrays import Floats, Ints
 from birchdb.methods.choose_k import choose_k, count_distinct, require_distinct
 from birchdb.methods.interface import Partition, Request, Summary
 from birchdb.methods.kmeans_lloyd import Solution
-from birchdb.methods.kmeans_search import FINE, improve, is_worth_changing, resume, start
+from birchdb.methods.kmeans_search import best_from, improve, is_worth_changing, resume, start
 from birchdb.methods.nearest import nearest
 from birchdb.methods.outliers import build_partition, few_rows, find_outliers, trim
 from birchdb.methods.sums import merge_entries
 
-_FINAL_STEPS = 50
 _MAX_ARRIVALS = 5
 
 
@@ -26,7 +25,7 @@ def cluster(summary: Summary, request: Request) -> Partition:
     k, scores = (request.k, {}) if request.k is not None else _choose(summary, request, warm)
     require_distinct(summary, k)
     is_outlier, rough = trim(summary, k, random)
-    solution = improve(rough, random).settle(FINE / 100, _FINAL_STEPS)
+    solution = best_from(rough, random)
     if warm is not None:
         kept = improve(resume(solution.summary, warm, k, random), random, reluctant=True)
         if not is_worth_changing(kept, solution):

@@ -54,8 +54,8 @@ class Solution:
         return float((self.summary.n * self.squared).sum() + self.summary.ssd.sum())
 
     def copy(self) -> Solution:
-        arrays = (self.centers, self.labels, self.squared, self.clearance)
-        return Solution(self.summary, *(array.copy() for array in arrays), rows_searched=0)
+        centers, labels = self.centers.copy(), self.labels.copy()
+        return Solution(self.summary, centers, labels, self.squared.copy(), self.clearance.copy())
 
     def settle(self, tolerance: float, steps: int) -> Solution:
         """Iterate until a step gains no more than `tolerance` of a mean cluster's error."""
@@ -75,6 +75,30 @@ class Solution:
             before, error = error, self.error
             if before - error <= tolerance * error / self.k:
                 break
+        return self
+
+    def transfer(self, products: int) -> Solution:
+        """Hartigan's step: move single entries while it pays, in about so many multiplications.
+
+        It allows for how an entry pulls both centres, which Lloyd's step overlooks. That matters
+        when entries are heavy or dimensions are many.
+        """
+        weights, allowed = self.summary.n, products // self.centers.size
+        while allowed > 0:
+            sizes = self.sizes
+            own, least = sizes[self.labels], sizes.min()
+            leaving = self.squared * (own / np.maximum(own - weights, own * 1e-6))
+            joining = self.clearance**2 * (least / (least + weights))
+            rows = np.flatnonzero(leaving > joining)[:allowed]
+            allowed -= len(rows) + len(weights) // self.k
+            labels = self.labels.copy()
+            _transfer(self.summary.mean, weights, rows, labels, self.centers.copy(), sizes)
+            rows = np.flatnonzero(labels != self.labels)
+            if not len(rows):
+                break
+            self.clearance[rows] = 0
+            self.move(rows, labels[rows])
+            self.settle(0, 1)
         return self
 
     def move(self, rows: Ints, labels: Ints) -> None:
@@ -110,6 +134,31 @@ class Solution:
             self.labels[row] = cluster
             self.centers[cluster] = self.summary.mean[row]
         self.clearance[:] = 0
+
+
+@kernel(_nrt=False)
+def _transfer(
+    means: Floats, weights: Floats, rows: Ints, labels: Ints, centers: Floats, sizes: Floats
+) -> None:
+    for row in rows:
+        weight, own = weights[row], labels[row]
+        rest = sizes[own] - weight
+        if rest <= weight * 1e-6:
+            continue
+        # The margin stops rounding from passing an entry back and forth.
+        best, least = own, squared_distance(means, row, centers, own) * sizes[own] / rest * 0.999999
+        for other in range(len(centers)):
+            share = sizes[other] / (sizes[other] + weight)
+            cost = squared_distance(means, row, centers, other) * share
+            if cost < least and other != own:
+                best, least = other, cost
+        if best != own:
+            labels[row], sizes[own] = best, rest
+            sizes[best] += weight
+            push, pull = weight / rest, weight / sizes[best]
+            for column in range(means.shape[1]):
+                centers[own, column] -= push * (means[row, column] - centers[own, column])
+                centers[best, column] += pull * (means[row, column] - centers[best, column])
 
 
 @kernel(_nrt=False)

@@ -16,8 +16,8 @@ from birchdb.methods.nearest import search
 from birchdb.methods.sums import merge_entries
 
 # Tolerances are shares of a mean cluster's error.
-ROUGH = 0.02
-FINE = 0.002
+_ROUGH = 0.02
+_FINE = 0.002
 
 _CANDIDATES_PER_CENTER = 4
 _SEEDING_ROUNDS = 3
@@ -25,9 +25,12 @@ _GROWTH_STEPS = 8
 _GROWTH_TRIALS = 6
 
 # The local search stops after this many fruitless trials, or about this many multiplications.
-_PATIENCE = 5
+_PATIENCE = 6
 _WORK = 2**30
 _MIN_PASSES = 10
+_RESTARTS = 4
+_RESTART_WORK = 2**24
+_TRANSFER_WORK = 2**22
 
 # Moving a tenth of the rows must save 6% of the error. Any change that saves 10% is taken.
 _PRICE = 0.6
@@ -50,7 +53,30 @@ def start(summary: Summary, k: int, random: Generator) -> Solution:
     merged = merged[merged.n > 0]
     centers = _merge_cheapest(merged.n, merged.mean, k)[1]
     # Entries too close to tell apart leave too few cells; the spare centres are then rehomed.
-    return Solution.around(summary, centers[np.arange(k) % len(centers)]).settle(ROUGH, 8)
+    return Solution.around(summary, centers[np.arange(k) % len(centers)]).settle(_ROUGH, 8)
+
+
+def best_from(first: Solution, random: Generator) -> Solution:
+    """The best solution that a local search finds, from this start and, where cheap, others."""
+    summary, k = first.summary, first.k
+    best = _polish(improve(first, random))
+    # Among many clusters, good and bad luck average out.
+    for _ in range(min(_RESTARTS, 40 // k, _RESTART_WORK // _pass_cost(first))):
+        other = _polish(improve(start(summary, k, random), random))
+        agreed = abs(other.error - best.error) <= 1e-5 * best.error
+        best = min(best, other, key=lambda solution: solution.error)
+        if agreed:
+            break
+    return best
+
+
+def _polish(solution: Solution) -> Solution:
+    return solution.settle(_FINE, 30).transfer(_TRANSFER_WORK)
+
+
+def _pass_cost(solution: Solution) -> int:
+    """About how many multiplications it takes to give every entry its nearest centre."""
+    return len(solution.summary) * (solution.k + 48) * (solution.centers.shape[1] + 8)
 
 
 def resume(summary: Summary, centers: Floats, k: int, random: Generator) -> Solution:
@@ -69,27 +95,27 @@ def resume(summary: Summary, centers: Floats, k: int, random: Generator) -> Solu
     solution = Solution.around(summary, centers)
     if solution.k > k:
         _shrink(solution, k)
-    settled = solution.copy().settle(FINE, 30)
+    settled = solution.copy().settle(_FINE, 30)
     return settled if is_worth_changing(solution, settled) else solution
 
 
 def improve(solution: Solution, random: Generator, reluctant: bool = False) -> Solution:
     """Split and merge clusters while that lowers the error; if `reluctant`, only clearly."""
     k, entries = solution.k, len(solution.summary)
-    depth = min(max(k // 8, 4), k, entries - k) if k > 1 else 0
-    passes = _WORK // (entries * (k + 48) * (solution.centers.shape[1] + 8))
+    depth = min(max(k // 3, 4), k, entries - k) if k > 1 else 0
+    passes = _WORK // _pass_cost(solution)
     budget, failures = max(passes, _MIN_PASSES) * entries, 0
     while depth and budget > 0 and failures < _PATIENCE:
         trial = solution.copy()
         _split(trial, depth, random)
-        _shrink(trial.settle(ROUGH, 4), k)
-        trial.settle(ROUGH, 8)
+        _shrink(trial.settle(_FINE, 8), k)
+        trial.settle(_FINE, 16)
         budget -= trial.rows_searched + entries
         before = solution.error
         if is_worth_changing(solution, trial) if reluctant else trial.error < before:
             solution = trial
-        if solution.error >= before * (1 - ROUGH / k):
-            depth, failures = -(-depth // 2), failures + 1
+        if solution.error >= before * (1 - _ROUGH / k):
+            depth, failures = -(-depth * 2 // 3), failures + 1
     return solution
 
 
@@ -125,8 +151,8 @@ def _split(solution: Solution, count: int, random: Generator) -> None:
     means, labels, k = solution.summary.mean, solution.labels, solution.k
     costs = solution.summary.n * solution.squared
     errors = np.bincount(labels, costs, k)
-    chosen = np.argsort(-errors * random.uniform(0.5, 1, k))[:count]
-    parents = []
+    chosen = np.argsort(-errors * random.random(k))[:count]
+    parents: list[int] = []
     for cluster in chosen[errors[chosen] > 0]:
         members = np.flatnonzero(labels == cluster)
         offsets = means[members] - solution.centers[cluster]

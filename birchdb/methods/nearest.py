@@ -99,7 +99,7 @@ def search(
 def kernel_input(values: NDArray[Any], dtype: type | None = None) -> NDArray[Any]:
     """A contiguous, read-only view, so that each kind of array needs no compilation of its own."""
     dtype = dtype or (np.float32 if values.dtype == np.float32 else np.float64)
-    view = np.ascontiguousarray(values, dtype).view()
+    view: NDArray[Any] = np.ascontiguousarray(values, dtype).view()
     if not view.flags.aligned:
         view = view.copy()
     view.flags.writeable = False
@@ -131,7 +131,7 @@ def _add(total: float, value: float) -> float:
 
 
 @subroutine(_nrt=False)
-def squared_distance(a: Floats, i: int, b: Floats, j: int) -> float:
+def squared_distance(a: Floats, i: int | np.int64, b: Floats, j: int | np.int64) -> float:
     total = 0.0
     for column in range(a.shape[1]):
         gap = a[i, column] - b[j, column]

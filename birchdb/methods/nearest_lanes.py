@@ -11,7 +11,10 @@ from numba import types
 from numba.core import cgutils, codegen, config
 from numba.extending import intrinsic
 
-_CPU_FEATURES = config.CPU_FEATURES
+# Typed loosely, since callers do not pass the first argument.
+instructions: Any = intrinsic
+
+_CPU_FEATURES = config.CPU_FEATURES  # type: ignore[attr-defined]
 if _CPU_FEATURES is None:
     _CPU_FEATURES = codegen.get_host_cpu_features()
 
@@ -48,7 +51,7 @@ def _least_in_every_lane(builder: Any, vector: Any) -> Any:
     return vector
 
 
-@intrinsic
+@instructions
 def score_block(typing_context: Any, block: Any, panels: Any, scores: Any) -> Any:
     """For BLOCK_ROWS rows: scores[r, p * LANES:][:LANES] = [*block[r], 1] @ panels[p]."""
 
@@ -87,7 +90,7 @@ def score_block(typing_context: Any, block: Any, panels: Any, scores: Any) -> An
     return types.none(block, panels, scores), generate
 
 
-@intrinsic
+@instructions
 def two_least(typing_context: Any, scores: Any, row: Any) -> Any:
     """The place of the least of scores[row], and the next least value."""
 

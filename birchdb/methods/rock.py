@@ -47,7 +47,7 @@ def rock(sample: Itemsets, weights: Floats, k: int | None, theta: float) -> Ints
             f"rock takes a sample of up to {MAX_SAMPLE:,} rows, not {len(sample):,}"
         )
     firsts, copy_of = _distinct(sample)
-    weights = np.bincount(copy_of, checked_weights(sample, weights))
+    weights = np.bincount(copy_of, checked_weights(sample, weights)).astype(np.float64)
     if not len(firsts) or (k is not None and not 1 <= k <= len(firsts)):
         raise InvalidValueError(
             f"cannot make {k or 'any'} clusters from {len(firsts)} distinct rows"

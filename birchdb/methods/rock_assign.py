@@ -50,7 +50,7 @@ def assign(
         weights[order],
         np.append(firsts, len(order)),
     )
-    expected = (np.bincount(clusters, weights) + 1) ** exponent
+    expected = (np.add.reduceat(weights, firsts) + 1) ** exponent
     voters = min(neighbors, len(order)) if rule == "knn" else 0
     chosen, distance = np.empty(len(rows), np.int64), np.empty(len(rows))
     is_outlier = np.empty(len(rows), bool)
