@@ -1,9 +1,34 @@
-"""Seeded point sets of known shape. Each gives rows and labels, with -1 for noise."""
+"""How well each method recovers known shapes, through a CF-tree with the default budget.
 
+    python -m benchmarks.shapes [FOLDER]
+
+FOLDER holds published sets as NAME.csv.gz, with a header and the class last (-1 for noise).
+"""
+
+import argparse
 from collections.abc import Callable
+from pathlib import Path
 
 import numpy as np
 from numpy.random import Generator
+from sklearn.metrics import adjusted_rand_score
+
+from birchdb.methods.interface import Request, Summary
+from birchdb.methods.nearest import nearest
+from birchdb.methods.registry import METHOD_NAMES, find_method
+from birchdb.tree.engine import CFTree
+from birchdb.tree.settings import TreeSettings
+
+EIGHT_SETS = (
+    "chameleon_t4_8k",
+    "chameleon_t5_8k",
+    "aggregation",
+    "flame",
+    "jain",
+    "spiral",
+    "cure_t0",
+    "cure_t1",
+)
 
 Shape = Callable[[Generator, int], list[np.ndarray]]
 
@@ -78,3 +103,57 @@ def shape(name: str, rows: int, noise: float = 0, seed: int = 0) -> tuple[np.nda
     labels = np.repeat([*range(len(parts)), -1], [*map(len, parts), len(scatter)])
     order = random.permutation(len(labels))
     return np.concatenate([points, scatter])[order], labels[order]
+
+
+def labelled_set(folder: Path, name: str) -> tuple[np.ndarray, np.ndarray]:
+    table = np.loadtxt(folder / f"{name}.csv.gz", delimiter=",", skiprows=1)
+    return table[:, :-1], table[:, -1].astype(int)
+
+
+def jittered(
+    rows: np.ndarray, truth: np.ndarray, count: int, blur: float
+) -> tuple[np.ndarray, np.ndarray]:
+    random = np.random.default_rng(0)
+    drawn = random.integers(len(rows), size=count)
+    return random.normal(rows[drawn], blur), truth[drawn]
+
+
+def summarised(rows: np.ndarray) -> Summary:
+    tree = CFTree(TreeSettings(rows.shape[1]))
+    tree.insert(rows)
+    entries = tree.entries()[1]
+    return Summary(entries.n, entries.mean, entries.ssd.sum(axis=1))
+
+
+def found_labels(method: str, rows: np.ndarray, k: int) -> np.ndarray:
+    model = find_method(method).cluster(summarised(rows), Request(k=k)).model
+    return model.labels[nearest(rows, model.prototypes)[0]]
+
+
+def agreement(method: str, rows: np.ndarray, truth: np.ndarray) -> float:
+    """The adjusted Rand index at the true k. Noise rows are clustered but not scored."""
+    labels = found_labels(method, rows, int(truth.max()) + 1)
+    return adjusted_rand_score(truth[truth >= 0], labels[truth >= 0])
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("folder", nargs="?", type=Path)
+    folder = parser.parse_args().folder
+    if folder:
+        sets = {name: labelled_set(folder, name) for name in EIGHT_SETS}
+    else:
+        sets = {name: shape(name, 20_000, 0.05, seed=100) for name in SHAPES}
+    print(f"| Method | {' | '.join(sets)} | Mean |\n| --- |{' ---: |' * (len(sets) + 1)}")
+    for method in METHOD_NAMES:
+        scores = [agreement(method, *rows_and_truth) for rows_and_truth in sets.values()]
+        cells = " | ".join(f"{round(score, 2) + 0:.2f}" for score in [*scores, np.mean(scores)])
+        print(f"| `{method}` | {cells} |", flush=True)
+    if folder:
+        for blur in (0.1, 1, 3):
+            score = agreement("chameleon", *jittered(*sets[EIGHT_SETS[0]], 1_000_000, blur))
+            print(f"chameleon on {EIGHT_SETS[0]}, 1,000,000 rows jittered by {blur}: {score:.3f}")
+
+
+if __name__ == "__main__":
+    main()

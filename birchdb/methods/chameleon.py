@@ -85,9 +85,16 @@ def _merge_parts(summary: Summary, graph: Graph, part: Ints) -> list[_Merge]:
     changed = [0] * count
     merged_into = np.arange(count)
     merges: list[_Merge] = []
+    offers: list[tuple[float, int, int, int]] = []
 
-    def offer(a: int, b: int) -> tuple[float, int, int, int]:
-        return -_similarity(edges[a][b], edges[a].get(a), edges[b].get(b)), a, b, len(merges)
+    def offer_best_partner(a: int) -> None:
+        own = edges[a].get(a)
+        choices = [
+            (-_similarity(e, own, edges[b].get(b)), b) for b, e in edges[a].items() if b != a
+        ]
+        if choices:
+            negated, b = min(choices)
+            heapq.heappush(offers, (negated, a, b, len(merges)))
 
     def merge(a: int, b: int, similarity: float) -> int:
         a, b = (a, b) if weight[a] >= weight[b] else (b, a)
@@ -105,13 +112,12 @@ def _merge_parts(summary: Summary, graph: Graph, part: Ints) -> list[_Merge]:
             edges[a][other] = edges[other][a] = before[0] + bulk, before[1] + closeness
         return a
 
-    offers = sorted(offer(a, b) for a in range(count) for b in edges[a] if a < b)
+    for a in range(count):
+        offer_best_partner(a)
     while offers:
         negated, a, b, made = heapq.heappop(offers)
-        if max(changed[a], changed[b]) <= made:
-            a = merge(a, b, -negated)
-            for other in edges[a].keys() - {a}:
-                heapq.heappush(offers, offer(a, other))
+        if changed[a] <= made:
+            offer_best_partner(merge(a, b, -negated) if changed[b] <= made else a)
     if len(merges) < count - 1:
         bridges = merged_into[part[spanning_edges(summary.mean)[0]]]
         for bridge in bridges[bridges[:, 0] != bridges[:, 1]]:

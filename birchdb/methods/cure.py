@@ -8,7 +8,8 @@ import numpy as np
 
 from birchdb.methods.choose_k import choose_k, require_distinct
 from birchdb.methods.cure_merges import Growth
-from birchdb.methods.hierarchy import labels_at, linkage_matrix
+from birchdb.methods.hierarchy import labels_at, linkage_matrix, weighty_cuts
+from birchdb.methods.inliers import outliers_for
 from birchdb.methods.interface import Partition, Request, Summary
 from birchdb.methods.nearest import nearest
 from birchdb.methods.outliers import build_partition
@@ -17,6 +18,7 @@ from birchdb.methods.registry import check_cluster_count
 # With these multiples of k clusters left, those far lighter than the rest have grown too slowly.
 _WEEDING_POINTS = (27, 9, 5, 3, 2, 1.5)
 _SLOW_SHARE = 0.1
+_READMISSIONS = 2
 
 
 def cluster(summary: Summary, request: Request) -> Partition:
@@ -28,16 +30,20 @@ def cluster(summary: Summary, request: Request) -> Partition:
     else:
         k = request.k
         if k is None:
-            k, scores = _choose_k(summary, request.k_range)
+            k, scores = _choose_k(summary[~outliers_for(summary, request)], request.k_range)
         require_distinct(summary, k)
         _grow_and_weed(growth, k)
     labels = growth.labels()
     kept = labels >= 0
     prototypes, prototype_labels = growth.representatives()
-    model = build_partition(summary, ~kept, labels[kept], prototypes, prototype_labels).model
-    # Most of what was dropped is the thin edge of a cluster, and comes back.
     owners, distances = nearest(summary.mean, prototypes)
-    is_outlier = ~kept & (distances > model.limits[owners])
+    labels = np.where(kept, labels, prototype_labels[owners])
+    # Most of what was dropped is the thin edge of a cluster. It comes back, and widens the limits.
+    is_outlier = ~kept
+    for _ in range(_READMISSIONS):
+        members = labels[~is_outlier]
+        model = build_partition(summary, is_outlier, members, prototypes, prototype_labels).model
+        is_outlier = is_outlier & (distances > model.limits[owners])
     closest = prototype_labels[owners]
     if not np.bincount(closest, ~is_outlier, growth.live).all():  # No cluster may go empty.
         closest[kept] = labels[kept]
@@ -57,5 +63,6 @@ def _grow_and_weed(growth: Growth, k: int) -> None:
 def _choose_k(summary: Summary, k_range: tuple[int, int] | None) -> tuple[int, dict[int, float]]:
     growth = Growth(summary)
     growth.merge_until(1)
-    linkage = linkage_matrix(growth.pairs, np.zeros(len(growth.pairs)))
-    return choose_k(summary, lambda k: labels_at(linkage, k), k_range)
+    linkage = linkage_matrix(growth.pairs, np.ones(len(growth.pairs)))
+    cuts = weighty_cuts(linkage, summary.n)
+    return choose_k(summary, lambda k: labels_at(linkage, cuts[k]), k_range)

@@ -148,7 +148,9 @@ def _scatter(c: _Clusters, slot: int, absorbed: int) -> None:
     for part in (own, absorbed):
         for x in range(c.size[part]):
             c.candidates[pool] = c.scattered[part, x]
-            c.apart[pool] = squared_distance(c.means, c.candidates[pool], c.centre, np.int64(0))
+            c.apart[pool] = squared_distance(
+                c.means, c.candidates[pool], c.centre, len(c.centre) - 1
+            )
             pool += 1
     for taken in range(REPRESENTATIVES):
         best = 0

@@ -7,11 +7,15 @@ import numpy as np
 from birchdb.arrays import Floats, Ints
 from birchdb.compiled.jit import kernel
 from birchdb.errors import CorruptionError
+from birchdb.limits import MAX_CLUSTERS
 from birchdb.methods.choose_k import choose_k, require_distinct
 from birchdb.methods.disjoint_sets import find_root
+from birchdb.methods.inliers import outliers_for
 from birchdb.methods.interface import Partition, Request, Summary
 from birchdb.methods.registry import check_cluster_count, find_method
 from birchdb.methods.shapes import choose_k_by_gap, partition_by_entries
+
+_SCRAP_SHARE = 0.002  # Of the weight.
 
 
 def linkage_matrix(pairs: Ints, heights: Floats) -> Floats:
@@ -57,12 +61,35 @@ def cut(method_name: str, summary: Summary, linkage: Floats, request: Request) -
             summary, heights, lambda k: labels_at(linkage, k), request.k_range
         )
     else:
-        k, scores = choose_k(summary, lambda k: labels_at(linkage, k), request.k_range)
+        k, scores = _choose_k(summary, linkage, request)
     spacing = joined_at[:count]
     if method_name == "ward":  # Its heights grow with the weights.
         spacing = spacing / np.sqrt(summary.n)
     partition = partition_by_entries(summary, labels_at(linkage, k), spacing)
     return replace(partition, linkage=linkage, k_scores=scores)
+
+
+def _choose_k(summary: Summary, linkage: Floats, request: Request) -> tuple[int, dict[int, float]]:
+    """Outliers are not scored, or a few far rows against all the others would always win."""
+    kept = ~outliers_for(summary, request)
+    inliers = summary[kept]
+    if request.k_range:
+        return choose_k(inliers, lambda k: labels_at(linkage, k)[kept], request.k_range)
+    cuts = weighty_cuts(linkage, summary.n * kept)
+    best, scores = choose_k(inliers, lambda groups: labels_at(linkage, cuts[groups])[kept], None)
+    by_cut = {cuts[groups]: scores[groups] for groups in sorted(scores, key=scores.__getitem__)}
+    return cuts[best], dict(sorted(by_cut.items()))
+
+
+def weighty_cuts(linkage: Floats, weights: Floats) -> list[int]:
+    """At each index, the least k that gives that many groups, not counting scraps of noise."""
+    sums, lighter = weights.tolist(), []
+    for a, b in linkage[:, :2].astype(np.int64).tolist():
+        sums.append(sums[a] + sums[b])
+        lighter.append(min(sums[a], sums[b]))
+    weighty = (np.array(lighter) >= _SCRAP_SHARE * sums[-1]) & (linkage[:, 2] > 0)
+    cuts = [1, 1, *(2 + np.flatnonzero(weighty[::-1][: MAX_CLUSTERS - 1])).tolist()]
+    return cuts + cuts[-1:] * (len(sums) - len(cuts) + 1)
 
 
 @kernel(_nrt=False)

@@ -2,26 +2,46 @@
 
 from dataclasses import replace
 from functools import cache
+from typing import NamedTuple
 
 import numpy as np
 from numba import uint64
+from numpy.random import Generator
 
 from birchdb.arrays import Floats, Ints
 from birchdb.compiled.jit import kernel, subroutine
-from birchdb.methods.choose_k import choose_k, require_distinct
+from birchdb.methods.choose_k import choose_k
+from birchdb.methods.inliers import outliers_for
 from birchdb.methods.interface import Partition, Request, Summary
 from birchdb.methods.nearest import nearest
-from birchdb.methods.outliers import build_partition, find_outliers
+from birchdb.methods.outliers import build_partition
 from birchdb.methods.pairwise import distance_matrix
 
 _LEAST_GAIN = 1e-12  # Of the loss. Rounding alone must not set off a swap.
 _MOST_PASSES = 100
 
 
+class _State(NamedTuple):
+    matrix: Floats
+    beyond: float  # So far that even a lone medoid can take it for the second nearest.
+    # By entry.
+    weight: Floats
+    owner: Ints
+    runner_up: Ints
+    near: Floats
+    second: Floats
+    # By cluster.
+    medoids: Ints
+    ends: Ints  # Of its members.
+    removal: Floats  # What losing its medoid would cost.
+    reach: Floats  # An entry this far from the medoid is of no use to any member.
+    # By entry, cluster after cluster.
+    members: Ints
+    grouped: Floats  # Weight, near and second.
+
+
 def cluster(summary: Summary, request: Request) -> Partition:
-    least = request.k or (request.k_range[0] if request.k_range else None)
-    require_distinct(summary, least or 1)
-    is_outlier = find_outliers(summary, least)
+    is_outlier = outliers_for(summary, request)
     inliers = summary[~is_outlier]
     matrix = distance_matrix(inliers.mean)
 
@@ -33,11 +53,8 @@ def cluster(summary: Summary, request: Request) -> Partition:
             warm = np.unique(nearest(request.warm_centers, inliers.mean)[0])[:k]
             warm = warm[~np.triu(matrix[np.ix_(warm, warm)] == 0, 1).any(axis=0)]
             medoids[: len(warm)] = warm
-        count = len(inliers)
-        draws, order = random.random(k), random.permutation(count)
-        slots, values = np.zeros((2, count), np.int64), np.empty((4, count))
-        _search(matrix, inliers.n, draws, order, medoids, slots, values)
-        return inliers.mean[medoids], slots[0]
+        labels = _improve(matrix, inliers.n, medoids, random)
+        return inliers.mean[medoids], labels
 
     k, scores = (
         (request.k, {}) if request.k else choose_k(inliers, lambda k: solve(k)[1], request.k_range)
@@ -45,6 +62,28 @@ def cluster(summary: Summary, request: Request) -> Partition:
     medoids, labels = solve(k)
     partition = build_partition(summary, is_outlier, labels, medoids, np.arange(k))
     return replace(partition, k_scores=scores)
+
+
+def _improve(matrix: Floats, weight: Floats, medoids: Ints, random: Generator) -> Ints:
+    """Fill in the medoids that are -1, swap until no swap helps, and return the labels."""
+    count, k = len(weight), len(medoids)
+    state = _State(
+        matrix=matrix,
+        beyond=4 * float(matrix[0].max()),
+        weight=weight.astype(np.float64),
+        owner=np.zeros(count, np.int64),
+        runner_up=np.zeros(count, np.int64),
+        near=np.empty(count),
+        second=np.empty(count),
+        medoids=medoids,
+        ends=np.empty(k, np.int64),
+        removal=np.empty(k),
+        reach=np.empty(k),
+        members=np.empty(count, np.int64),
+        grouped=np.empty((3, count)),
+    )
+    _search(state, random.random(k), random.permutation(count))
+    return state.owner
 
 
 @subroutine(_nrt=False)
@@ -67,69 +106,76 @@ def _seed(matrix: Floats, weight: Floats, draws: Floats, medoids: Ints, near: Fl
             near[j] = min(near[j], row[j]) if slot else row[j]
 
 
+@subroutine(_nrt=False)
+def _reassign(s: _State, swapped: int) -> float:
+    """Follow a change of one medoid, or of all for -1, and return the loss."""
+    count, k = len(s.weight), len(s.medoids)
+    for slot in range(k):
+        s.ends[slot], s.removal[slot], s.reach[slot] = 0, 0.0, 0.0
+    loss = 0.0
+    for j in range(count):
+        stale = swapped < 0 or s.owner[j] == swapped or s.runner_up[j] == swapped
+        if stale:
+            s.near[j] = s.second[j] = s.beyond
+        for slot in range(0 if stale else swapped, k if stale else swapped + 1):
+            distance = s.matrix[s.medoids[slot], j]
+            if distance < s.near[j]:
+                s.second[j], s.runner_up[j] = s.near[j], s.owner[j]
+                s.near[j], s.owner[j] = distance, slot
+            elif distance < s.second[j]:
+                s.second[j], s.runner_up[j] = distance, slot
+        slot = s.owner[j]
+        s.ends[slot] += 1
+        s.removal[slot] += s.weight[j] * (s.second[j] - s.near[j])
+        s.reach[slot] = max(s.reach[slot], s.near[j] + s.second[j])
+        loss += s.weight[j] * s.near[j]
+    start = 0
+    for slot in range(k):
+        s.ends[slot], start = start, start + s.ends[slot]
+    for j in range(count):
+        place = s.ends[s.owner[j]]
+        s.ends[s.owner[j]] += 1
+        s.members[place] = j
+        s.grouped[0, place], s.grouped[1, place] = s.weight[j], s.near[j]
+        s.grouped[2, place] = s.second[j]
+    return loss
+
+
 @subroutine(_nrt=False, fastmath={"reassoc"})
-def _saving(row: Floats, near: Floats, weight: Floats) -> float:
-    """How far the loss would fall if the entry of this row were one more medoid."""
-    total = 0.0
-    for j in range(len(row)):
-        gain = near[j] - row[j]
-        total += weight[j] * (gain if gain > 0 else 0.0)
-    return total
+def _best_swap(s: _State, row: Floats) -> tuple[int, float]:
+    """Which medoid the entry of this row should replace, and how much the loss would fall."""
+    members, weight, near, second = s.members, s.grouped[0], s.grouped[1], s.grouped[2]
+    saving, cheapest, least, start = 0.0, 0, np.inf, 0
+    for slot in range(len(s.medoids)):
+        cost, stop = s.removal[slot], s.ends[slot]
+        if row[s.medoids[slot]] < s.reach[slot]:
+            saved = cost = 0.0
+            for j in range(uint64(start), uint64(stop)):
+                distance = row[uint64(members[j])]
+                with_own = distance if distance < near[j] else near[j]
+                without = distance if distance < second[j] else second[j]
+                saved += weight[j] * (near[j] - with_own)
+                cost += weight[j] * (without - with_own)
+            saving += saved
+        if cost < least:
+            cheapest, least = slot, cost
+        start = stop
+    return cheapest, saving - least
 
 
 @kernel(_nrt=False)
-def _search(
-    matrix: Floats,
-    weight: Floats,
-    draws: Floats,
-    order: Ints,
-    medoids: Ints,
-    slots: Ints,
-    values: Floats,
-) -> None:
+def _search(s: _State, draws: Floats, order: Ints) -> None:
     """Swap each entry in turn for the medoid missed least, if that lowers the loss."""
-    owner, runner_up = slots[0], slots[1]
-    near, second, removal, cost = values[0], values[1], values[2], values[3]
-    count, k = len(weight), len(medoids)
-    _seed(matrix, weight, draws, medoids, near)
-    # With a stand-in this far from everything, even a lone medoid has a second nearest.
-    beyond = 0.0
-    for j in range(count):
-        beyond = max(beyond, 4 * matrix[0, j])
-    swapped, unchanged, loss = 0, 0, 0.0
-    for turn in range(_MOST_PASSES * count):
+    _seed(s.matrix, s.weight, draws, s.medoids, s.near)
+    swapped, unchanged, loss = -1, 0, 0.0
+    for turn in range(_MOST_PASSES * len(order)):
         if unchanged == 0:
-            loss = 0.0
-            for slot in range(k):
-                removal[slot] = 0.0
-            for j in range(count):
-                stale = turn == 0 or owner[j] == swapped or runner_up[j] == swapped
-                if stale:
-                    near[j] = second[j] = beyond
-                for slot in range(0 if stale else swapped, k if stale else swapped + 1):
-                    distance = matrix[medoids[slot], j]
-                    if distance < near[j]:
-                        second[j], runner_up[j] = near[j], owner[j]
-                        near[j], owner[j] = distance, slot
-                    elif distance < second[j]:
-                        second[j], runner_up[j] = distance, slot
-                removal[owner[j]] += weight[j] * (second[j] - near[j])
-                loss += weight[j] * near[j]
-        if unchanged == count:
+            loss = _reassign(s, swapped)
+        if unchanged == len(order):
             return
         unchanged += 1
-        candidate = order[turn % count]
-        if near[candidate] == 0:
-            continue
-        row = matrix[candidate]
-        for slot in range(k):
-            cost[slot] = removal[slot]
-        for j in range(count):
-            if row[j] < second[j]:
-                cost[uint64(owner[j])] -= weight[j] * (second[j] - max(row[j], near[j]))
-        cheapest = 0
-        for slot in range(k):
-            if cost[slot] < cost[cheapest]:
-                cheapest = slot
-        if cost[cheapest] - _saving(row, near, weight) < -_LEAST_GAIN * loss:
-            medoids[cheapest], swapped, unchanged = candidate, cheapest, 0
+        candidate = order[turn % len(order)]
+        if s.near[candidate] > 0:
+            slot, gain = _best_swap(s, s.matrix[candidate])
+            if gain > _LEAST_GAIN * loss:
+                s.medoids[slot], swapped, unchanged = candidate, slot, 0

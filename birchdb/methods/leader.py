@@ -12,10 +12,11 @@ import numpy as np
 from birchdb.arrays import Floats, Ints
 from birchdb.compiled.jit import kernel
 from birchdb.limits import MAX_CLUSTERS
-from birchdb.methods.choose_k import choose_k, require_distinct
+from birchdb.methods.choose_k import choose_k
+from birchdb.methods.inliers import outliers_for
 from birchdb.methods.interface import Partition, Request, Summary
 from birchdb.methods.nearest import kernel_input, nearest
-from birchdb.methods.outliers import build_partition, find_outliers
+from birchdb.methods.outliers import build_partition
 from birchdb.methods.pairwise import position_of_least, squared_distances
 from birchdb.methods.registry import check_cluster_count
 
@@ -29,9 +30,7 @@ def cluster(summary: Summary, request: Request) -> Partition:
         centres, labels = one_pass(summary, request.distance_threshold, MAX_CLUSTERS + 1)
         check_cluster_count(len(centres), request.distance_threshold)
     else:
-        least = request.k or (request.k_range[0] if request.k_range else None)
-        require_distinct(summary, least or 1)
-        is_outlier = find_outliers(summary, least)
+        is_outlier = outliers_for(summary, request)
         inliers = summary[~is_outlier]
         threshold_for = cache(lambda k: _find_threshold(inliers, k))
 

@@ -12,6 +12,7 @@ from birchdb.arrays import Floats, Ints
 from birchdb.compiled.jit import kernel, subroutine
 from birchdb.methods.interface import Summary
 from birchdb.methods.pairwise import (
+    MAX_MATRIX_FREE_FEATURES,
     as_columns,
     copy_column,
     distance_matrix,
@@ -22,9 +23,6 @@ from birchdb.methods.pairwise import (
 
 COMPLETE, AVERAGE, CENTROID, WARD = range(4)
 _RULES = {"complete": COMPLETE, "average": AVERAGE, "centroid": CENTROID, "ward": WARD}
-
-# Up to this width, computing a distance again is quicker than fetching it from a matrix.
-MAX_MATRIX_FREE_FEATURES = 16
 
 
 def closest_pairs(name: str, summary: Summary) -> tuple[Ints, Floats]:

@@ -11,6 +11,9 @@ from birchdb.arrays import Floats
 from birchdb.compiled.jit import kernel, subroutine
 from birchdb.compiled.threads import map_ranges
 
+# Up to this width, computing a distance again is quicker than fetching it from a matrix.
+MAX_MATRIX_FREE_FEATURES = 16
+
 # Non-negative doubles sort like their bits, so one integer minimum, with the position in the low
 # bits, finds a least value and its place. Values within 1.5e-11 of each other count as tied.
 _POSITION_MASK = 2**16 - 1
@@ -37,6 +40,16 @@ def position_of_least(values: Floats, stop: int) -> int:
         bits = np.float64(values[j]).view(np.int64)
         least = min(least, (bits & ~_POSITION_MASK) | np.int64(j))
     return least & _POSITION_MASK  # type: ignore[return-value]
+
+
+@subroutine(_nrt=False)
+def greatest(values: Floats, start: int, stop: int) -> float:
+    """The greatest value, or 0 if none is positive."""
+    most = np.int64(0)
+    for j in range(uint64(start), uint64(stop)):
+        bits = np.float64(values[j]).view(np.int64)
+        most = bits if bits > most else most
+    return np.int64(most).view(np.float64)
 
 
 @subroutine(_nrt=False, fastmath={"contract"})

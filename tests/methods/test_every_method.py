@@ -149,3 +149,11 @@ def test_the_registry_imports_nothing_heavy():
         "find_method('cure').validate(3); print({'numpy', 'numba', 'scipy'} & set(sys.modules))"
     )
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == "set()\n"
+
+
+@every_method
+def test_a_few_far_rows_do_not_decide_k(name):
+    rows, truth = blobs(1000)
+    far = 10_000 + np.random.default_rng(0).normal(size=(5, 2))
+    labels = run(name, points(np.concatenate([rows, far]))).labels
+    assert adjusted_rand_score(truth, labels[:-5]) == 1
