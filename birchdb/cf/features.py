@@ -56,9 +56,13 @@ class Features:
         return np.sqrt((self.variance * metric).sum(axis=1))
 
     def diameter(self, metric: Floats) -> Floats:
+        return self.radius(metric) * self.diameter_in_radii
+
+    @property
+    def diameter_in_radii(self) -> Floats:
         """Below a weight of 2, as ageing leaves it, a CF is measured as a pair."""
         pairs = np.maximum(self.n, 2)
-        return self.radius(metric) * np.sqrt(2 * pairs / (pairs - 1))
+        return np.sqrt(2 * pairs / (pairs - 1))
 
     def grouped(self, groups: Ints, count: int) -> Features:
         """The sum of each group's CFs. A group without members has weight 0."""
@@ -79,3 +83,15 @@ class Features:
     def total(self) -> Features:
         """One CF for all the rows."""
         return self.grouped(np.zeros(len(self), np.int64), 1)
+
+    def plus(self, other: Features) -> Features:
+        """Row by row. Negative weights and deviations are allowed, and subtract."""
+        n = self.n + other.n
+        share = (other.n / np.where(n != 0, n, np.inf))[:, None]
+        gap = other.mean - self.mean
+        ssd = self.ssd + other.ssd + self.n[:, None] * share * gap**2
+        return Features(n, self.mean + share * gap, ssd)
+
+    def minus(self, other: Features) -> Features:
+        """Row by row. Taking out what was never added can leave negative deviations."""
+        return self.plus(Features(-other.n, other.mean, -other.ssd))

@@ -1,18 +1,20 @@
 """Many rows at once, by each driver's fastest path, and vectors in rows."""
 
 from collections.abc import Mapping, Sequence
+from functools import cache
 from typing import Any
 
 import numpy as np
 import orjson
 from sqlalchemy import ARRAY, BigInteger, Boolean, Double, Integer, LargeBinary, Table, Text
 
-from birchdb.arrays import Floats
+from birchdb.arrays import Floats, Ints
 from birchdb.errors import CorruptionError
 from birchdb.limits import MAX_NARROW_FEATURES
 from birchdb.store.transaction import Transaction, quote
 
 _VARIABLES_PER_STATEMENT = 2_000  # Past this, preparing the statement costs more than it saves.
+_FEW_ROWS = 16
 _COPY_HEADER = b"PGCOPY\n\xff\r\n\0" + bytes(8)
 _COPY_TRAILER = b"\xff\xff"
 _FLOAT8_OID = 701
@@ -37,6 +39,44 @@ def insert_rows(tx: Transaction, table: Table, columns: Mapping[str, Any]) -> No
         (_copy if tx.is_postgres else _insert_many)(tx, table, columns, count)
 
 
+def upsert_rows(tx: Transaction, table: Table, columns: Mapping[str, Any]) -> None:
+    """Like `insert_rows`, replacing stored rows. The key is a tree id and one array of ids."""
+    tree_column, id_column = table.primary_key.columns.keys()
+    ids = columns[id_column]
+    if tx.is_postgres and len(ids) > _FEW_ROWS:
+        condition, parameters = among(tx, id_column, ids)
+        statement = f"DELETE FROM {table.name} WHERE {tree_column} = ? AND {condition}"
+        tx.sql(statement, (columns[tree_column], *parameters))
+        _copy(tx, table, columns, len(ids))
+    elif len(ids):
+        if tx.is_postgres:  # Only COPY takes a vector in its encoded form.
+            columns = {name: _as_arrays(values) for name, values in columns.items()}
+        _insert_many(tx, table, columns, len(ids), _on_conflict(table))
+
+
+def _as_arrays(values: Any) -> Any:
+    if not (isinstance(values, list) and isinstance(values[0], bytes)):
+        return values
+    return np.frombuffer(b"".join(values), _array_format_of(values[0]))["cells"]["value"].tolist()
+
+
+def among(tx: Transaction, column: str, ids: Ints) -> tuple[str, tuple[Any, ...]]:
+    """A condition that a column is one of these ids, and its parameters."""
+    if len(ids) == 1:
+        return f"{column} = ?", (int(ids[0]),)
+    listed = orjson.dumps(ids.tolist()).decode()
+    if tx.is_postgres:
+        return f"{column} = ANY(?::text::int8[])", ("{" + listed[1:-1] + "}",)
+    return f"{column} IN (SELECT value FROM json_each(?))", (listed,)
+
+
+@cache
+def _on_conflict(table: Table) -> str:
+    key = ",".join(table.primary_key.columns.keys())
+    changes = [f"{c.name}=excluded.{c.name}" for c in table.columns if not c.primary_key]
+    return f" ON CONFLICT ({key}) DO UPDATE SET {','.join(changes)}"
+
+
 def _as_list(values: Any) -> Sequence[Any]:
     if not isinstance(values, np.ndarray):
         return values
@@ -44,7 +84,9 @@ def _as_list(values: Any) -> Sequence[Any]:
     return (values.view(np.int8) if values.dtype == bool else values).tolist()
 
 
-def _insert_many(tx: Transaction, table: Table, columns: Mapping[str, Any], count: int) -> None:
+def _insert_many(
+    tx: Transaction, table: Table, columns: Mapping[str, Any], count: int, tail: str = ""
+) -> None:
     bound = [values for values in columns.values() if not isinstance(values, int)]
     row = ",".join(str(values) if isinstance(values, int) else "?" for values in columns.values())
     head = f"INSERT INTO {table.name} ({','.join(map(quote, columns))}) VALUES "
@@ -52,12 +94,12 @@ def _insert_many(tx: Transaction, table: Table, columns: Mapping[str, Any], coun
     flat: list[Any] = [None] * (count * width)
     for position, values in enumerate(bound):
         flat[position::width] = _as_list(values)
-    start, rows = 0, max(_VARIABLES_PER_STATEMENT // width, 1)
+    start, rows = 0, count if count <= _FEW_ROWS else max(_VARIABLES_PER_STATEMENT // width, 1)
     while start < len(flat):
         # Few statement sizes, so that the driver's cache of prepared statements holds them all.
         while start + rows * width > len(flat):
             rows = max(rows // 8, 1)
-        statement = head + ",".join([f"({row})"] * rows)
+        statement = head + ",".join([f"({row})"] * rows) + tail
         while (stop := start + rows * width) <= len(flat):
             tx.sql(statement, flat[start:stop])
             start = stop
@@ -113,9 +155,14 @@ def decode_blobs(blobs: Sequence[Any], width: int) -> Floats:
     return np.frombuffer(bytearray().join(blobs), "<f8").reshape(len(blobs), width)
 
 
+@cache
 def _array_format(width: int) -> np.dtype[Any]:
     """PostgreSQL's binary form of a float8[] without nulls."""
     return np.dtype([("head", ">i4", 5), ("cells", [("size", ">i4"), ("value", ">f8")], (width,))])
+
+
+def _array_format_of(encoded: bytes) -> np.dtype[Any]:
+    return _array_format((len(encoded) - _array_format(0).itemsize) // 12)
 
 
 def encode_vectors(tx: Transaction, matrix: Floats) -> list[Any]:

@@ -25,10 +25,17 @@ heads = Table(
     Column("version", BigInteger, nullable=False),
     Column("n", Double, nullable=False),
     Column("n_entries", BigInteger, nullable=False),
-    Column("threshold", Double, nullable=False),
+    Column("n_set_aside", BigInteger, nullable=False),
+    Column("n_nodes", BigInteger, nullable=False),
     Column("root_id", BigInteger),
     Column("height", Integer, nullable=False),
-    Column("state", Text, nullable=False),
+    Column("next_entry_id", BigInteger, nullable=False),
+    Column("next_node_id", BigInteger, nullable=False),
+    Column("rebuilds", BigInteger, nullable=False),
+    Column("threshold", Double, nullable=False),
+    Column("scale_frozen", Integer, nullable=False),
+    Column("metric", Text, nullable=False),
+    Column("scale_basis", Text),
 )
 
 nodes = Table(
@@ -44,6 +51,7 @@ nodes = Table(
 )
 
 # A leaf entry has no child_id; a set-aside entry has no node_id either.
+# An inner entry's entry_id is minus its child_id.
 entries = Table(
     "birchdb_entries",
     metadata,
@@ -53,6 +61,8 @@ entries = Table(
     Column("slot", Integer, nullable=False),
     Column("child_id", BigInteger),
     Column("n", Double, nullable=False),
+    Column("n_rows", Double, nullable=False),
+    Column("error", Double, nullable=False),
     Column("radius", Double, nullable=False),
     Column("diameter", Double, nullable=False),
     Column("mean", VECTOR, nullable=False),
@@ -67,5 +77,6 @@ forwards = Table(
     Column("tree_id", Integer, primary_key=True),
     Column("old_id", BigInteger, primary_key=True),
     Column("entry_id", BigInteger, nullable=False),
+    Index("birchdb_forwards_by_entry", "tree_id", "entry_id"),
     sqlite_with_rowid=False,
 )

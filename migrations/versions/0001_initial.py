@@ -14,6 +14,7 @@ def upgrade() -> None:
         sa.Column("run_id", sa.Integer(), autoincrement=False, nullable=False),
         sa.Column("entry_id", sa.BigInteger(), autoincrement=False, nullable=False),
         sa.Column("leaf", sa.Integer(), nullable=False),
+        sa.Column("is_outlier", sa.Boolean(), nullable=False),
         sa.Column("cluster_id", sa.Integer(), nullable=False),
         sa.Column("n", sa.Double(), nullable=False),
         sa.PrimaryKeyConstraint("tree_id", "run_id", "entry_id"),
@@ -42,6 +43,7 @@ def upgrade() -> None:
         sa.Column("is_distinctive", sa.Boolean(), nullable=False),
         sa.Column("n_bytes", sa.BigInteger(), nullable=True),
         sa.Column("bytes_digest", sa.Text(), nullable=True),
+        sa.Column("open_end", sa.JSON(), nullable=True),
         sa.PrimaryKeyConstraint("tree_id", "source", "edition"),
     )
     op.create_table(
@@ -52,6 +54,8 @@ def upgrade() -> None:
         sa.Column("slot", sa.Integer(), nullable=False),
         sa.Column("child_id", sa.BigInteger(), nullable=True),
         sa.Column("n", sa.Double(), nullable=False),
+        sa.Column("n_rows", sa.Double(), nullable=False),
+        sa.Column("error", sa.Double(), nullable=False),
         sa.Column("radius", sa.Double(), nullable=False),
         sa.Column("diameter", sa.Double(), nullable=False),
         sa.Column(
@@ -77,6 +81,9 @@ def upgrade() -> None:
         sa.PrimaryKeyConstraint("tree_id", "old_id"),
         sqlite_with_rowid=False,
     )
+    op.create_index(
+        "birchdb_forwards_by_entry", "birchdb_forwards", ["tree_id", "entry_id"], unique=False
+    )
     op.create_table(
         "birchdb_generations",
         sa.Column("tree_id", sa.Integer(), autoincrement=False, nullable=False),
@@ -94,10 +101,17 @@ def upgrade() -> None:
         sa.Column("version", sa.BigInteger(), nullable=False),
         sa.Column("n", sa.Double(), nullable=False),
         sa.Column("n_entries", sa.BigInteger(), nullable=False),
-        sa.Column("threshold", sa.Double(), nullable=False),
+        sa.Column("n_set_aside", sa.BigInteger(), nullable=False),
+        sa.Column("n_nodes", sa.BigInteger(), nullable=False),
         sa.Column("root_id", sa.BigInteger(), nullable=True),
         sa.Column("height", sa.Integer(), nullable=False),
-        sa.Column("state", sa.Text(), nullable=False),
+        sa.Column("next_entry_id", sa.BigInteger(), nullable=False),
+        sa.Column("next_node_id", sa.BigInteger(), nullable=False),
+        sa.Column("rebuilds", sa.BigInteger(), nullable=False),
+        sa.Column("threshold", sa.Double(), nullable=False),
+        sa.Column("scale_frozen", sa.Integer(), nullable=False),
+        sa.Column("metric", sa.Text(), nullable=False),
+        sa.Column("scale_basis", sa.Text(), nullable=True),
         sa.PrimaryKeyConstraint("tree_id"),
     )
     op.create_table(

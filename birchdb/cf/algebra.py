@@ -1,0 +1,167 @@
+"""Compiled arithmetic on cells. Every distance is squared and measured in the metric."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from birchdb.arrays import Floats, Ints
+from birchdb.cf.cells import CHANGED, ERROR, ID, MEAN, ROWS, WEIGHT
+from birchdb.compiled.jit import kernel, subroutine
+from birchdb.compiled.lanes import (
+    DOUBLES,
+    Pointer,
+    load,
+    magnitude,
+    past,
+    row_at,
+    store,
+    total,
+    zero_doubles,
+)
+
+D0, D1, D2, D3, D4 = range(5)
+RADIUS, DIAMETER, CENTROID = range(3)
+
+# By its radius alone, an entry of n points would swallow one that is T * sqrt(n) away.
+FARTHEST_IN_THRESHOLDS = 3.0
+
+
+class Rule(NamedTuple):
+    """How a tree measures."""
+
+    metric: Floats  # Two rows: the weight of each squared column, and its square root.
+    distance: int
+    absorb: int
+    threshold_squared: float
+
+
+@subroutine(_nrt=False)
+def gap_squared(a: Pointer, b: Pointer, metric: Pointer, width: int) -> float:
+    """Between two centres."""
+    sums = zero_doubles()
+    for j in range(0, width, DOUBLES):
+        gap = load(a, j, width) - load(b, j, width)
+        sums = sums + gap * gap * load(metric, j, width)
+    return total(sums)
+
+
+@subroutine(_nrt=False)
+def scatter(cell: Pointer, metric: Pointer, width: int) -> float:
+    """The squared deviations, summed over the columns."""
+    sums = zero_doubles()
+    for j in range(0, width, DOUBLES):
+        sums = sums + load(past(cell, MEAN + width), j, width) * load(metric, j, width)
+    return total(sums)
+
+
+@subroutine(_nrt=False)
+def diameter_squared(weight: float, scatter: float) -> float:
+    """Below a weight of 2, as ageing leaves it, a CF is measured as a pair."""
+    return 2.0 * scatter / (weight - 1.0) if weight > 2.0 else 4.0 * scatter / weight
+
+
+@subroutine(_nrt=False)
+def distance_from_parts(
+    kind: int, gap: float, n_a: float, scatter_a: float, n_b: float, scatter_b: float
+) -> float:
+    if kind == D2:
+        return gap + scatter_a / n_a + scatter_b / n_b
+    if kind < D2:
+        return gap
+    increase = n_a * (n_b / (n_a + n_b)) * gap
+    return increase if kind == D4 else diameter_squared(n_a + n_b, scatter_a + scatter_b + increase)
+
+
+@subroutine(_nrt=False, forceinline=True)
+def distance(a: Pointer, b: Pointer, kind: int, metric: Pointer, width: int) -> float:
+    if kind == D1:
+        sums = zero_doubles()
+        for j in range(0, width, DOUBLES):
+            step = load(past(a, MEAN), j, width) - load(past(b, MEAN), j, width)
+            sums = sums + magnitude(step) * load(past(metric, width), j, width)
+        return total(sums) * total(sums)
+    scatter_a = scatter_b = 0.0
+    if D2 <= kind <= D3:
+        scatter_a, scatter_b = scatter(a, metric, width), scatter(b, metric, width)
+    gap = gap_squared(past(a, MEAN), past(b, MEAN), metric, width)
+    return distance_from_parts(kind, gap, a[WEIGHT], scatter_a, b[WEIGHT], scatter_b)
+
+
+@subroutine(_nrt=False)
+def extent_squared(absorb: int, gap: float, weight: float, scatter: float) -> float:
+    """What the threshold bounds, for the union of two CFs whose centres are `gap` apart."""
+    if absorb == CENTROID:
+        return gap
+    size = scatter / weight if absorb == RADIUS else diameter_squared(weight, scatter)
+    floor = gap * (1.0 / (FARTHEST_IN_THRESHOLDS * FARTHEST_IN_THRESHOLDS))
+    return size if size > floor else floor
+
+
+@subroutine(_nrt=False, forceinline=True)
+def fits(cell: Pointer, weight: float, mean: Pointer, own_scatter: float, rule: Rule) -> bool:
+    """Would the entry stay within the threshold if it absorbed this CF?"""
+    metric, width = row_at(rule.metric, 0), rule.metric.shape[1]
+    gap = gap_squared(past(cell, MEAN), mean, metric, width)
+    union = cell[WEIGHT] + weight
+    spread = scatter(cell, metric, width) + own_scatter + cell[WEIGHT] * (weight / union) * gap
+    return extent_squared(rule.absorb, gap, union, spread) <= rule.threshold_squared
+
+
+@subroutine(_nrt=False, forceinline=True)
+def absorb(cell: Pointer, weight: float, rows: float, mean: Pointer, width: int) -> None:
+    """Add weight that lies all at one place."""
+    union = cell[WEIGHT] + weight
+    share = weight / union
+    harmonic = cell[WEIGHT] * share
+    means, deviations = past(cell, MEAN), past(cell, MEAN + width)
+    for j in range(0, width, DOUBLES):
+        old, ssd = load(means, j, width), load(deviations, j, width)
+        gap = load(mean, j, width) - old
+        store(means, j, width, old + gap * share)
+        store(deviations, j, width, ssd + gap * gap * harmonic)
+    cell[WEIGHT] = union
+    cell[ROWS] += rows
+    cell[CHANGED] = 1.0
+
+
+@subroutine(_nrt=False)
+def add(cell: Pointer, other: Pointer, width: int) -> None:
+    deviations, others = past(cell, MEAN + width), past(other, MEAN + width)
+    for j in range(0, width, DOUBLES):
+        store(deviations, j, width, load(deviations, j, width) + load(others, j, width))
+    absorb(cell, other[WEIGHT], other[ROWS], past(other, MEAN), width)
+    if other[ERROR] > cell[ERROR]:
+        cell[ERROR] = other[ERROR]
+
+
+@subroutine(_nrt=False)
+def copy(cell: Pointer, other: Pointer, width: int) -> None:
+    length = MEAN + 2 * width
+    for j in range(0, length, DOUBLES):
+        store(cell, j, length, load(other, j, length))
+    cell[CHANGED] = 1.0
+
+
+@kernel(_nrt=False)
+def add_into(cells: Floats, members: Ints, sums: Floats, places: Ints) -> None:
+    """Add each `cells[members[i]]` to `sums[places[i]]`. A sum keeps its oldest member's id."""
+    width = (cells.shape[1] - MEAN) // 2
+    for i in range(len(members)):
+        member, into = row_at(cells, members[i]), row_at(sums, places[i])
+        if into[WEIGHT] == 0.0:
+            copy(into, member, width)
+        else:
+            add(into, member, width)
+            if member[ID] < into[ID]:
+                into[ID] = member[ID]
+
+
+def summed(cells: Floats, groups: Ints, count: int, members: Ints | None = None) -> Floats:
+    """The sum of each group of the cells, or of those that `members` picks."""
+    sums = np.zeros((count, cells.shape[1]))
+    add_into(cells, np.arange(len(cells)) if members is None else members, sums, groups)
+    return sums
+
+
+def total_of(cells: Floats) -> Floats:
+    return summed(cells, np.zeros(len(cells), np.int64), 1)

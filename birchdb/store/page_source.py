@@ -1,0 +1,93 @@
+"""A tree's stored pages, as its cache reads and writes them."""
+
+import numpy as np
+
+from birchdb.arrays import Floats, Ints
+from birchdb.cf.cells import ID
+from birchdb.store import bulk, page_rows, page_tables
+from birchdb.store.page_head import Head
+from birchdb.store.page_rows import Entries
+from birchdb.store.transaction import Transaction
+from birchdb.tree import layout
+from birchdb.tree.layout import COUNT, LEVEL, NEXT, NODE, PREV
+from birchdb.tree.pages import Changes, positions_in, slots_of
+from birchdb.tree.summary import Summary
+from birchdb.tree.values import damage
+
+
+class StoredPages:
+    """Serves one summary for one transaction. Compiled code trusts whatever `read` lets through."""
+
+    def __init__(self, tx: Transaction, tree_id: int, summary: Summary, head: Head) -> None:
+        self._tx, self._tree_id, self._summary = tx, tree_id, summary
+        self._n_features = summary.settings.n_features
+        self._version = head.version + 1
+        self._is_blank = head.next_node_id == 1 and not head.n_set_aside
+        self.has_written = False
+
+    def read(self, node_ids: Ints) -> tuple[Ints, Floats]:
+        tx, tree_id = self._tx, self._tree_id
+        condition, parameters = bulk.among(tx, "node_id", node_ids)
+        found = page_rows.fetch_nodes(tx, tree_id, condition, parameters)
+        entries = page_rows.fetch_entries(tx, tree_id, self._n_features, condition, parameters)
+        nodes = np.zeros((len(found), layout.NODE_FIELDS), np.int64)
+        nodes[:, :COUNT] = found
+        order = np.lexsort((entries.slots, entries.owners))
+        owners = entries.owners[order]
+        ends = np.searchsorted(owners, nodes[:, NODE], "right")
+        nodes[:, COUNT] = ends - np.searchsorted(owners, nodes[:, NODE])
+        if nodes[:, COUNT].sum() < len(owners):
+            raise damage(f"node {np.setdiff1d(owners, nodes[:, NODE])[0]} is missing")
+        cells = entries.cells[order]
+        self._validate(nodes, Entries(owners, entries.slots[order], cells))
+        return nodes, cells
+
+    def _validate(self, nodes: Ints, entries: Entries) -> None:
+        settings, head = self._summary.settings, self._summary.pages.head
+        links, counts, is_inner = nodes[:, PREV : NEXT + 1], nodes[:, COUNT], nodes[:, LEVEL] != 0
+        capacities = np.where(is_inner, settings.branching, settings.leaf_size)
+        link_ends = np.where(is_inner, 1, head[layout.NEXT_NODE_ID])[:, None]
+        is_inner_entry = np.repeat(is_inner, counts)
+        ids = np.where(is_inner_entry, -entries.cells[:, ID], entries.cells[:, ID])
+        id_ends = np.where(is_inner_entry, head[layout.NEXT_NODE_ID], head[layout.NEXT_ENTRY_ID])
+        is_astray = (links < 0) | (links >= link_ends) | (links == nodes[:, :1])
+        for node_ids, is_wrong, what in (
+            (nodes[:, NODE], nodes[:, LEVEL] < 0, "has an impossible level"),
+            (nodes[:, NODE], (counts == 0) | (counts > capacities), "is empty or overfull"),
+            (nodes[:, NODE], is_astray.any(axis=1), "has a broken link"),
+            (entries.owners, entries.slots != slots_of(counts), "has a slot missing or doubled"),
+            (entries.owners, (ids < 1) | (ids >= id_ends), "has an entry with an impossible id"),
+        ):
+            if is_wrong.any():
+                raise damage(f"node {node_ids[is_wrong][0]} {what}")
+
+    def locate(self, ids: Ints) -> Ints:
+        condition, parameters = bulk.among(self._tx, "entry_id", ids)
+        rows = self._tx.sql(
+            "SELECT entry_id, node_id FROM birchdb_entries "
+            f"WHERE tree_id = ? AND {condition} AND node_id BETWEEN 1 AND ?",
+            (self._tree_id, *parameters, int(self._summary.pages.head[layout.NEXT_NODE_ID]) - 1),
+        ).fetchall()
+        found, owners = np.array(rows, np.int64).reshape(-1, 2), np.zeros(len(ids), np.int64)
+        owners[positions_in(ids, found[:, 0])[0]] = found[:, 1]
+        return owners
+
+    def write(self, changes: Changes) -> None:
+        tx, tree_id = self._tx, self._tree_id
+        if not self._is_blank:
+            page_rows.delete_among(tx, page_tables.nodes, tree_id, "node_id", changes.gone_nodes)
+            page_rows.delete_among(tx, page_tables.entries, tree_id, "entry_id", changes.gone_ids)
+        put = bulk.insert_rows if self._is_blank else bulk.upsert_rows
+        put(tx, page_tables.nodes, page_rows.node_columns(tree_id, changes.nodes, self._version))
+        metric, step = self._summary.rule.metric[0], page_rows.entries_per_chunk(self._n_features)
+        for start in range(0, len(changes.members), step):
+            part = slice(start, start + step)
+            cells = changes.cells[changes.members[part]]
+            entries = Entries(changes.owners[part], changes.slots[part], cells)
+            put(tx, page_tables.entries, page_rows.entry_columns(tx, tree_id, entries, metric))
+        self.has_written, self._is_blank = True, False
+
+    def clear(self) -> None:
+        if not self._is_blank:
+            page_rows.delete_nodes_and_entries(self._tx, self._tree_id)
+            self.has_written = self._is_blank = True

@@ -1,0 +1,264 @@
+"""Insertion a block of rows at a time, on several threads.
+
+The block is routed down frozen inner pages and sorted by leaf. Each leaf then absorbs what fits, in
+row order, and each ancestor is summed once. No step depends on the threads or on what is cached.
+"""
+
+from typing import Any
+
+import numpy as np
+
+from birchdb.arrays import Floats, Ints
+from birchdb.cf.algebra import Rule, absorb, fits
+from birchdb.cf.cells import ID
+from birchdb.compiled.jit import kernel
+from birchdb.compiled.lanes import DOUBLES, past, row_at
+from birchdb.compiled.threads import map_in_threads, map_ranges
+from birchdb.tree import layout
+from birchdb.tree.batches import Batch
+from birchdb.tree.guides import Singles, blank_guides, closest_slot, draw_guide
+from birchdb.tree.layout import COUNT, DIRTY, LEVEL, NODE, Arrays
+from birchdb.tree.pages import Pages, slots_of
+from birchdb.tree.splitting import summarise
+
+_TILE = 16  # Rows that take each step together, so that their work overlaps in the processor.
+_VALUES_PER_TASK = 2**18
+_ROW_OVERHEAD = 16  # A row's fixed cost, in values.
+
+
+@kernel(_nrt=False)
+def _draw_guides(
+    tree: Arrays,
+    rule: Rule,
+    frames: Ints,
+    weight: float,
+    guides: Singles,
+    references: Floats,
+    parent_of: Ints,
+) -> None:
+    for i in range(len(frames)):
+        node, page = row_at(tree.nodes, frames[i]), row_at(tree.cells, frames[i] * tree.stride)
+        draw_guide(row_at(guides, i), row_at(references, i), page, node[COUNT], rule, weight)
+        for slot in range(node[COUNT]):
+            parent_of[-int(page[slot * tree.cells.shape[1] + ID])] = node[NODE]
+
+
+@kernel(_nrt=False)
+def _route(
+    tree: Arrays,
+    rule: Rule,
+    points: Any,
+    rows: Ints,
+    reached: Ints,
+    guide_of: Ints,
+    guides: Singles,
+    references: Floats,
+    local: Singles,
+) -> None:
+    """Move each row down from the node that it has `reached`, for as long as there are guides."""
+    at, frame_of, length = row_at(reached, 0), row_at(tree.frame_of, 0), tree.cells.shape[1]
+    for first in range(0, len(rows), _TILE):
+        last = first + _TILE if first + _TILE < len(rows) else len(rows)
+        for _ in range(tree.head[layout.HEIGHT] - 1):
+            for i in range(first, last):
+                guide = row_at(guide_of, 0)[at[i]]
+                if guide >= 0:
+                    frame = frame_of[at[i]]
+                    slot = closest_slot(
+                        row_at(guides, guide),
+                        row_at(references, guide),
+                        row_at(tree.nodes, frame)[COUNT],
+                        row_at(points, row_at(rows, 0)[i]),
+                        row_at(local, 0),
+                        rule,
+                    )
+                    at[i] = -int(row_at(tree.cells, frame * tree.stride)[slot * length + ID])
+
+
+@kernel(_nrt=False)
+def _deal(rows: Ints, reached: Ints, cursors: Ints, dealt: Ints) -> None:
+    """A counting sort: each row goes to its node's cursor."""
+    for i in range(len(rows)):
+        cursor = row_at(cursors, row_at(reached, 0)[i])
+        row_at(dealt, cursor[0])[0] = row_at(rows, 0)[i]
+        cursor[0] += 1
+
+
+@kernel(_nrt=False)
+def _absorb_in_leaves(
+    tree: Arrays,
+    rule: Rule,
+    batch: Batch,
+    frames: Ints,
+    bounds: Ints,
+    dealt: Ints,
+    rejected: Ints,
+    usual_weight: float,
+    guides: Singles,
+    references: Floats,
+    local: Singles,
+    slots: Ints,
+) -> None:
+    """Leaf i takes `dealt[bounds[i]:bounds[i + 1]]`, and moves the rows it rejects to the front."""
+    width, length = rule.metric.shape[1], tree.cells.shape[1]
+    guide, reference = row_at(guides, 0), row_at(references, 0)
+    rows, closest = row_at(dealt, 0), row_at(slots, 0)
+    for leaf in range(len(frames)):
+        node = row_at(tree.nodes, frames[leaf])
+        page, count = row_at(tree.cells, frames[leaf] * tree.stride), node[COUNT]
+        draw_guide(guide, reference, page, count, rule, usual_weight)
+        start, stop = bounds[leaf], bounds[leaf + 1]
+        kept = start
+        for first in range(start, stop, _TILE):
+            last = first + _TILE if first + _TILE < stop else stop
+            for i in range(first, last):
+                point = row_at(batch.points, rows[i])
+                closest[i - first] = closest_slot(
+                    guide, reference, count, point, row_at(local, 0), rule
+                )
+            for i in range(first, last):
+                row, entry = rows[i], past(page, closest[i - first] * length)
+                point = row_at(batch.points, row)
+                weight = row_at(batch.weights, row)[0] if len(batch.weights) else 1.0
+                if fits(entry, weight, point, 0.0, rule):
+                    absorb(entry, weight, 1.0, point, width)
+                    if len(batch.holders):
+                        row_at(batch.holders, row)[0] = int(entry[ID])
+                else:
+                    rows[kept] = row
+                    kept += 1
+        rejected[leaf] = kept - start
+        if kept < stop:
+            node[DIRTY] = 1
+
+
+@kernel(_nrt=False)
+def _sum_into_parents(tree: Arrays, width: int, frames: Ints, parent_frames: Ints) -> None:
+    length = tree.cells.shape[1]
+    for i in range(len(frames)):
+        node, parent = row_at(tree.nodes, frames[i]), row_at(tree.nodes, parent_frames[i])
+        for slot in range(parent[COUNT]):
+            entry = row_at(tree.cells, parent_frames[i] * tree.stride + slot)
+            if entry[ID] == -node[NODE]:
+                summarise(entry, row_at(tree.cells, frames[i] * tree.stride), node, length, width)
+                parent[DIRTY] = 1
+
+
+def sum_into_parents(pages: Pages, node_ids: Ints, parent_ids: Ints) -> None:
+    """Recompute the inner entries of these pages, none of which is empty."""
+    width = pages.settings.n_features
+    for group in pages.in_groups(len(node_ids)):
+        both = pages.load(np.concatenate([node_ids[group], parent_ids[group]]))
+        frames, parents = both.reshape(2, -1)
+
+        def work(start: int, stop: int, frames: Ints = frames, parents: Ints = parents) -> None:
+            _sum_into_parents(pages.arrays, width, frames[start:stop], parents[start:stop])
+
+        map_ranges(work, len(frames), max(_rows_per_task(width) // pages.stride, 1))
+
+
+def _rows_per_task(width: int) -> int:
+    return _VALUES_PER_TASK // (width + _ROW_OVERHEAD)
+
+
+class Block:
+    """One block's way through a tree that has at least one entry."""
+
+    def __init__(self, pages: Pages, rule: Rule, batch: Batch, rows: Ints) -> None:
+        self._pages, self._rule, self._batch, self._rows = pages, rule, batch, rows
+        self._width = pages.settings.n_features
+        self._usual_weight = float(batch.weights[rows].mean()) if len(batch.weights) else 1.0
+        self._parent_of = np.zeros(pages.head[layout.NEXT_NODE_ID], np.int64)
+
+    def absorb(self) -> tuple[Ints, Ints]:
+        """Returns the rows that no entry took, and the leaf that each reached, leaf by leaf."""
+        pages, parent_of = self._pages, self._parent_of
+        reached = self._route_to_leaves()
+        cursors = np.bincount(reached)
+        leaves = np.flatnonzero(cursors)
+        leaves = leaves[np.argsort(parent_of[leaves], kind="stable")]
+        counts = cursors[leaves]
+        bounds = np.concatenate([[0], np.cumsum(counts)])
+        cursors[leaves] = bounds[:-1]
+        dealt, rejected = np.empty_like(reached), np.zeros_like(leaves)
+        _deal(self._rows, reached, cursors, dealt)
+
+        has_parents = pages.head[layout.HEIGHT] > 1
+        for group in pages.in_groups(len(leaves)):
+            frames = pages.load(leaves[group], 0)
+            self._absorb_in(frames, bounds[group.start :], dealt, rejected[group])
+            changed = leaves[group][rejected[group] < counts[group]]
+            if has_parents:
+                sum_into_parents(pages, changed, parent_of[changed])
+        changed = leaves[rejected < counts]
+        for _ in range(pages.head[layout.HEIGHT] - 2):
+            changed = np.unique(parent_of[changed])
+            sum_into_parents(pages, changed, parent_of[changed])
+        return dealt[np.repeat(bounds[:-1], rejected) + slots_of(rejected)], leaves.repeat(rejected)
+
+    def _route_to_leaves(self) -> Ints:
+        pages, head = self._pages, self._pages.head
+        reached = np.full(len(self._rows), head[layout.ROOT])
+        if head[layout.HEIGHT] == 1:
+            return reached
+        inner = np.flatnonzero(pages.nodes[:, LEVEL] > 0)
+        if self._holds_every_inner_page(inner) and len(inner) <= len(reached):
+            self._route_through(inner, self._rows, reached)
+            return reached
+        for level in range(head[layout.HEIGHT] - 1, 0, -1):
+            order = np.argsort(reached, kind="stable")
+            node_ids, starts = np.unique(reached[order], return_index=True)
+            bounds = np.append(starts, len(order))
+            for group in pages.in_groups(len(node_ids)):
+                frames = pages.load(node_ids[group], level)
+                chosen = order[bounds[group.start] : bounds[group.start + len(frames)]]
+                moved = reached[chosen]
+                self._route_through(frames, self._rows[chosen], moved)
+                reached[chosen] = moved
+        return reached
+
+    def _holds_every_inner_page(self, inner: Ints) -> bool:
+        nodes = self._pages.nodes
+        return bool(nodes[inner, COUNT].sum() + 1 == self._pages.head[layout.NODE_COUNT])
+
+    def _local(self) -> Singles:
+        return np.empty(self._width + 4 * DOUBLES, np.float32)
+
+    def _route_through(self, frames: Ints, rows: Ints, reached: Ints) -> None:
+        pages, rule = self._pages, self._rule
+        tree, points = pages.arrays, self._batch.points
+        guides, references = blank_guides(len(frames), pages.stride, self._width)
+        _draw_guides(tree, rule, frames, self._usual_weight, guides, references, self._parent_of)
+        guide_of = np.full(len(self._parent_of), -1)
+        guide_of[pages.nodes[frames, NODE]] = np.arange(len(frames))
+
+        def work(start: int, stop: int) -> None:
+            part, local = slice(start, stop), self._local()
+            _route(
+                tree, rule, points, rows[part], reached[part], guide_of, guides, references, local
+            )
+
+        map_ranges(work, len(rows), _rows_per_task(self._width))
+
+    def _absorb_in(self, frames: Ints, bounds: Ints, dealt: Ints, rejected: Ints) -> None:
+        tree = self._pages.arrays
+        tasks = (bounds[: len(frames)] - bounds[0]) // _rows_per_task(self._width)
+        cuts = [0, *(np.flatnonzero(np.diff(tasks)) + 1).tolist(), len(frames)]
+
+        def work(task: int) -> None:
+            start, stop = cuts[task], cuts[task + 1]
+            _absorb_in_leaves(
+                tree,
+                self._rule,
+                self._batch,
+                frames[start:stop],
+                bounds[start:],
+                dealt,
+                rejected[start:stop],
+                self._usual_weight,
+                *blank_guides(1, tree.stride, self._width),
+                self._local(),
+                np.empty(_TILE, np.int64),
+            )
+
+        map_in_threads(work, range(len(cuts) - 1))

@@ -1,0 +1,244 @@
+"""The CF-tree. It lives in memory, unless a pager gives it stored pages to work on."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from birchdb.arrays import Floats, Ints
+from birchdb.cf.algebra import summed, total_of
+from birchdb.cf.cells import (
+    ERROR,
+    ID,
+    ROWS,
+    WEIGHT,
+    cells_of_features,
+    copy_features,
+    features_of,
+)
+from birchdb.cf.features import Features
+from birchdb.errors import InvalidValueError
+from birchdb.tree import layout, scaling
+from birchdb.tree.batches import check_features, checked_batch, total_of_batch
+from birchdb.tree.editing import deleted, scale_pages, scale_weights, subtracted
+from birchdb.tree.forgetting import remainders
+from birchdb.tree.insertion import NO_LIMIT, insert_cells
+from birchdb.tree.loading import Loader
+from birchdb.tree.pages import positions_in
+from birchdb.tree.rebuilding import leaf_cells
+from birchdb.tree.settings import TreeSettings, checked_count
+from birchdb.tree.summary import Summary
+
+_TOLERATED_ERROR = 1e-12
+_NEGLIGIBLE_WEIGHT = 1e-150
+_LARGEST_THRESHOLD = 1e150
+
+
+class CFTree:
+    """Values go in and come out in the source's units; the threshold is in the metric's."""
+
+    def __init__(self, settings: TreeSettings, cache_bytes: float | None = None) -> None:
+        self.settings = settings
+        self.summary = Summary(settings, cache_bytes)
+        self.scale_frozen = False
+        self.scale_basis: Floats | None = None  # The variances when the metric was last derived.
+
+    @property
+    def n(self) -> float:
+        return float(self.summary.top_cells()[:, WEIGHT].sum())
+
+    @property
+    def n_entries(self) -> int:
+        """Set-aside entries included."""
+        return self.summary.n_entries
+
+    @property
+    def threshold(self) -> float:
+        return self.summary.threshold
+
+    @property
+    def metric(self) -> Floats:
+        return self.summary.rule.metric[0].copy()
+
+    @property
+    def height(self) -> int:
+        return int(self.summary.pages.head[layout.HEIGHT])
+
+    def total(self) -> Features:
+        return copy_features(self.summary.total())
+
+    def entries(self) -> tuple[Ints, Features]:
+        """In the order of the leaf chain, and then those set aside."""
+        pages = self.summary.pages
+        cells = leaf_cells(pages, pages.chain(), extra=self.summary.aside)
+        return cells[:, ID].astype(np.int64), copy_features(cells)
+
+    def current_ids(self, entry_ids: Ints) -> Ints:
+        """Where entries went. Under a pager, only the open transaction's moves are known."""
+        return self.summary.forwards.resolve(entry_ids)
+
+    def insert(self, points: Any, weights: Any = None, *, want_ids: bool = False) -> Ints | None:
+        batch = checked_batch(points, weights, self.settings.n_features, want_ids=want_ids)
+
+        def load() -> Ints:
+            if count := len(batch.points):
+                if self._follows_data:
+                    self._follow(total_of_batch(batch), count, batch.cells)
+                Loader(self.summary).load_rows(batch)
+            return batch.holders
+
+        return self._loaded(load, want_ids)
+
+    def insert_features(self, features: Features, *, want_ids: bool = False) -> Ints | None:
+        check_features(features, self.settings.n_features)
+        cells = cells_of_features(features)
+
+        def load() -> Ints:
+            if len(cells) and self._follows_data:
+                self._follow(total_of(cells), len(cells), cells.__getitem__)
+            return Loader(self.summary).load_cells(cells)
+
+        return self._loaded(load, want_ids)
+
+    def _loaded(self, load: Callable[[], Ints], want_ids: bool) -> Ints | None:
+        if not want_ids:
+            load()
+            return None
+        forwards, head = self.summary.forwards, self.summary.pages.head
+        first_new_id, forwards.known_below = int(head[layout.NEXT_ENTRY_ID]), NO_LIMIT
+        holders = forwards.resolve(load())
+        forwards.forget_from(first_new_id)
+        forwards.known_below = int(head[layout.NEXT_ENTRY_ID])
+        return holders
+
+    def remove(self, entry_ids: Ints, points: Any, weights: Any = None) -> Ints:
+        """Subtract rows from the entries that hold them.
+
+        Returns the entries that have lost too many digits, for the caller to `replace`.
+        """
+        rows = checked_batch(points, weights, self.settings.n_features).cells(slice(None))
+        if len(entry_ids) != len(rows):
+            raise InvalidValueError(f"{len(rows)} rows cannot take {len(entry_ids)} entry ids")
+        ids, groups = np.unique(np.asarray(entry_ids, np.int64), return_inverse=True)
+        taken = summed(rows, groups, len(ids))
+        is_inexact = np.zeros(len(ids), bool)
+
+        def subtract(cells: Floats, places: Ints) -> Floats:
+            cells = subtracted(cells, taken[places])
+            is_inexact[places] = (cells[:, ERROR] > _TOLERATED_ERROR) & (cells[:, ROWS] > 0)
+            return cells
+
+        self.summary.edit(ids, subtract)
+        return ids[is_inexact]
+
+    def replace(self, entry_ids: Ints, features: Features) -> None:
+        """Give entries the CFs that were computed afresh from their rows."""
+        check_features(features, self.settings.n_features)
+        order = np.argsort(entry_ids)
+        fresh = cells_of_features(features[order])
+
+        def overwrite(cells: Floats, places: Ints) -> Floats:
+            result = fresh[places]
+            result[:, [ROWS, ID]] = cells[:, [ROWS, ID]]
+            return result
+
+        self.summary.edit(np.asarray(entry_ids, np.int64)[order], overwrite)
+
+    def forget_values(self, points: Any, weights: Any = None) -> None:
+        """Take out rows whose entries are unknown. The totals are exact, the entries are not."""
+        summary = self.summary
+        rows = checked_batch(points, weights, self.settings.n_features).cells(slice(None))
+        if not len(rows):
+            return
+        if not summary.n_entries:
+            raise InvalidValueError("the tree is empty, so there is nothing to forget")
+        entries = np.concatenate(list(summary.chunks()))
+        entries = entries[np.argsort(entries[:, ID])]
+        ids = entries[:, ID].astype(np.int64)
+        absorbs_nothing = summary.rule._replace(threshold_squared=-1.0)
+        closest = -insert_cells(summary.pages, absorbs_nothing, rows, most_entries=0)
+        guesses, is_found = positions_in(ids, closest)
+        pool_of, left = remainders(entries, summary.rule, rows, np.where(is_found, guesses, -1))
+        results = left[pool_of]
+        heirs = results[:, ID].astype(np.int64)
+        is_pooled = (heirs != ids) & (results[:, ROWS] > 0)
+        summary.forwards.record(ids[is_pooled], heirs[is_pooled])
+        results[is_pooled, ROWS] = 0
+        results[:, ID] = ids
+        changed = np.flatnonzero((results[:, :ERROR] != entries[:, :ERROR]).any(axis=1))
+        summary.edit(ids[changed], lambda cells, places: results[changed[places]])
+
+    def age(self, factor: float) -> None:
+        """Multiply every weight. Entries that this would make vanishingly light go."""
+        if not 0 <= factor <= 1:
+            raise InvalidValueError(f"an ageing factor must be from 0 to 1, not {factor}")
+        if factor == 1:
+            return
+        summary = self.summary
+        faint = [c[c[:, WEIGHT] * factor < _NEGLIGIBLE_WEIGHT, ID] for c in summary.chunks()]
+        summary.edit(np.sort(np.concatenate(faint)).astype(np.int64), deleted)
+        self._scale_weights(factor)
+
+    def _scale_weights(self, factor: float) -> None:
+        scale_pages(self.summary.pages, factor)
+        scale_weights(self.summary.aside, factor)
+
+    def retry_outliers(self) -> int:
+        """Returns how many set-aside entries the leaves absorbed."""
+        return self.summary.retry_aside()
+
+    def condense(self, max_entries: int | None = None, rescale: bool = False) -> None:
+        """Rebuild to at most so many entries, or else merge all that the threshold allows."""
+        if max_entries is not None:
+            max_entries = checked_count("max_entries", max_entries, 1)
+        if rescale and self.settings.scale == "standard" and self.n_entries:
+            self._derive_metric(scaling.column_variance(self.total()))
+        self.summary.condense(max_entries)
+
+    def freeze_scale(self) -> None:
+        """Settle the metric on the data as it is now."""
+        if self._follows_data and self.n_entries:
+            earlier = self.metric
+            self._derive_metric(scaling.column_variance(self.total()))
+            if scaling.has_drifted(self.metric, earlier):
+                self.summary.condense(self.n_entries)
+            elif (self.metric != earlier).any():
+                self._scale_weights(1.0)  # The stored radii are in the metric's units.
+        # An empty tree has no scale to keep.
+        self.scale_frozen = self.scale_frozen or not self._follows_data or self.n_entries > 0
+
+    @property
+    def _follows_data(self) -> bool:
+        return self.settings.scale == "standard" and not self.scale_frozen
+
+    def _follow(self, total: Floats, count: int, cells_at: Callable[[slice], Floats]) -> None:
+        """Before a batch goes in, so that no rows merge for want of a column's scale."""
+        everything = total_of(np.concatenate([self.summary.top_cells(), total]))
+        variance = scaling.column_variance(features_of(everything))
+        if self.scale_basis is not None and not scaling.has_drifted(variance, self.scale_basis):
+            return
+        step, earlier = scaling.sample_step(count, self.settings.n_features), self.metric
+        arriving = scale_weights(cells_at(slice(None, None, step)).copy(), step)
+        self._derive_metric(variance, arriving, unless_close=True)
+        if self.n_entries and (self.metric != earlier).any():
+            self.summary.condense(self.n_entries)
+
+    def _derive_metric(
+        self, variance: Floats, arriving: Floats | None = None, *, unless_close: bool = False
+    ) -> None:
+        summary = self.summary
+        step = scaling.sample_step(self.n_entries, self.settings.n_features)
+        parts = [scale_weights(cells[::step].copy(), step) for cells in summary.chunks()]
+        sample = np.concatenate(parts if arriving is None else [*parts, arriving])
+        metric = scaling.standard_metric(variance, features_of(sample))
+        self.scale_basis = variance
+        if unless_close and self.n_entries and not scaling.has_drifted(metric, self.metric):
+            return
+        threshold = self.threshold
+        if threshold > self.settings.threshold:  # Carry it into the new units, as the entries go.
+            was = now = 0.0
+            for cells in summary.chunks():
+                was = max(was, features_of(cells).radius(self.metric).max(initial=0))
+                now = max(now, features_of(cells).radius(metric).max(initial=0))
+            threshold = min(threshold * (now / was if was else 1), _LARGEST_THRESHOLD)
+        summary.measure_by(metric, max(float(threshold), self.settings.threshold))

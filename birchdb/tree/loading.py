@@ -1,0 +1,158 @@
+"""Phase 1: the order and the means by which one call's rows enter the tree.
+
+Within a call the tree may hold twice its budget, so that it is rebuilt seldom and chooses its
+merges among many. It is within the budget again when the call returns.
+"""
+
+import math
+from collections.abc import Iterator
+
+import numpy as np
+
+from birchdb.arrays import Floats, Ints
+from birchdb.cf.cells import ROWS
+from birchdb.progress import track
+from birchdb.tree import layout
+from birchdb.tree.batches import Batch
+from birchdb.tree.blocks import Block
+from birchdb.tree.insertion import NO_LIMIT, insert_cells
+from birchdb.tree.rebuilding import cells_per_chunk
+from birchdb.tree.summary import Summary
+
+SMALLEST_BLOCK = 256
+_USUAL_BLOCK = 2**17
+_LARGEST_BLOCK = 2**20
+_SAMPLE_IN_BUDGETS = 16
+_ENTRIES_SCANNED_PER_ROW = 64
+_LONG_WORK = 2**25  # Values.
+
+
+class _Schedule:
+    """A batch's rows: first an even sample in a scattered order, then the others in their own.
+
+    The tree then knows the whole batch's shape early on, even if the batch is sorted.
+    """
+
+    def __init__(self, count: int, sample_size: int) -> None:
+        self._count, self._next = count, 0
+        self._step = max(count // sample_size, 1) | 1 if sample_size else 0
+        self._ahead = np.zeros(0, np.int64)
+        if self._step:
+            size = -(-count // self._step)
+            leap = int(size * (math.sqrt(5) - 1) / 2)
+            while math.gcd(leap, size) != 1:
+                leap += 1
+            self._ahead = np.arange(size) * leap % size * self._step
+        self.left = count
+
+    def take(self, most: int) -> Ints:
+        if len(self._ahead):
+            rows, self._ahead = self._ahead[:most], self._ahead[most:]
+        else:
+            start, self._next = self._next, min(self._next + most, self._count)
+            rows = np.arange(start, self._next)
+            if self._step:
+                is_new = np.ones(len(rows), bool)
+                is_new[-start % self._step :: self._step] = False
+                rows = rows[is_new]
+        self.left -= len(rows)
+        return rows
+
+    def put_back(self, rows: Ints) -> None:
+        self._ahead = np.concatenate([rows, self._ahead])
+        self.left += len(rows)
+
+
+class Loader:
+    def __init__(self, summary: Summary) -> None:
+        self._summary, self._pages = summary, summary.pages
+        self._budget = summary.settings.max_entries or NO_LIMIT
+        self._limit = min(max(2 * self._budget, 2 * SMALLEST_BLOCK), NO_LIMIT)
+        self._piece = min(self._limit, cells_per_chunk(self._pages))
+        self._first_new_id = int(self._pages.head[layout.NEXT_ENTRY_ID])
+
+    def load_rows(self, batch: Batch) -> None:
+        count = len(batch.points)
+        if count < SMALLEST_BLOCK:
+            self._place_rows(batch, slice(None))
+        elif batch.points.size < _LONG_WORK:
+            for _ in self._load_blocks(batch):
+                pass
+        else:
+            with track("inserting", count) as advance:
+                for done in self._load_blocks(batch):
+                    advance(done)
+        self._finish(count)
+
+    def load_cells(self, cells: Floats) -> Ints:
+        starts = range(0, len(cells), self._piece)
+        holders = [self._place(cells[start : start + self._piece]) for start in starts]
+        self._finish(len(cells))
+        return np.concatenate([np.zeros(0, np.int64), *holders])
+
+    def _load_blocks(self, batch: Batch) -> Iterator[int]:
+        summary, count = self._summary, len(batch.points)
+        schedule = _Schedule(count, _SAMPLE_IN_BUDGETS * self._budget * (count > self._budget))
+        while left := schedule.left:
+            if not self._pages.head[layout.ROOT]:
+                skips_pages = self._rebuilds_directly(min(left, self._limit))
+                self._place_rows(
+                    batch, schedule.take(self._piece if skips_pages else SMALLEST_BLOCK)
+                )
+            elif len(rows := schedule.take(self._block_size())):
+                rows, leaves = Block(self._pages, summary.rule, batch, rows).absorb()
+                if len(rows) > self._limit:  # The rest may well fit once these have been placed.
+                    is_next = np.arange(len(rows)) * self._limit % len(rows) < self._limit
+                    schedule.put_back(np.sort(rows[~is_next]))
+                    rows, leaves = rows[is_next], leaves[is_next]
+                for start in range(0, len(rows), self._piece):
+                    piece = slice(start, start + self._piece)
+                    self._place_rows(batch, rows[piece], leaves[piece])
+            yield left - schedule.left
+
+    def _block_size(self) -> int:
+        """No more than the tree has seen, since the block meets the tree as it was."""
+        seen = int(self._summary.top_cells()[:, ROWS].sum())
+        worthwhile = min(max(_USUAL_BLOCK, 4 * self._summary.n_entries), _LARGEST_BLOCK)
+        return min(max(seen, SMALLEST_BLOCK), worthwhile)
+
+    def _place_rows(self, batch: Batch, rows: Ints | slice, leaves: Ints | None = None) -> None:
+        holders = self._place(batch.cells(rows), leaves)
+        if len(batch.holders):
+            batch.holders[rows] = holders
+
+    def _rebuilds_directly(self, count: int) -> bool:
+        """Cells that are sure to bring a rebuild need no pages first.
+
+        A threshold that the user chose must have its turn, since it may absorb them all.
+        """
+        summary = self._summary
+        is_ours = summary.threshold == 0 or summary.threshold > summary.settings.threshold
+        return is_ours and summary.n_entries + count >= self._limit
+
+    def _place(self, cells: Floats, leaves: Ints | None = None) -> Ints:
+        summary = self._summary
+        if self._rebuilds_directly(len(cells)):
+            holders = summary.set_aside(cells)
+        else:
+            room = self._limit - len(summary.aside)
+            if summary.settings.delay_split:
+                room = self._budget - summary.aside_room
+            holders = insert_cells(self._pages, summary.rule, cells, room, leaves)
+            if (is_left := holders <= 0).any():
+                holders[is_left] = summary.set_aside(cells[is_left])
+        if summary.n_entries >= self._limit:
+            summary.fit_budget()
+        return holders
+
+    def _finish(self, count: int) -> None:
+        """A descent can miss an entry's twin, so an exact tree is searched for them when cheap."""
+        summary = self._summary
+        may_have_twins = (
+            summary.threshold == 0
+            and self._pages.head[layout.HEIGHT] > 1
+            and self._pages.head[layout.NEXT_ENTRY_ID] > self._first_new_id
+            and summary.n_entries <= min(count * _ENTRIES_SCANNED_PER_ROW, self._piece)
+        )
+        if summary.n_entries > self._budget or may_have_twins:
+            summary.fit_budget()
