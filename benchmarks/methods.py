@@ -82,7 +82,7 @@ def _probe(method: str, peer: str, centres: np.ndarray, pipe: Connection) -> Non
 def time_capped(method: str, peer: str, centres: np.ndarray, cap: float) -> float:
     """One run's seconds, in a process of its own that is stopped at `cap`."""
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["benchmarks.methods"])
+    context.set_forkserver_preload(["genieclust", "kmedoids", "birchdb.tree.condensing"])
     ours, theirs = context.Pipe()
     child = context.Process(target=_probe, args=(method, peer, centres, theirs))
     child.start()

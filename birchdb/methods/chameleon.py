@@ -24,6 +24,7 @@ from birchdb.methods.sums import merge_entries
 _PART_SHARE = 0.025
 _SMALL_PART = 10  # Fewer entries say too little about their own closeness.
 _PARTS_PER_CLUSTER = 3
+_CLUSTERS_ALLOWED_FOR = 50  # While k is not known.
 _CLOSENESS_POWER = 4
 _LIGHT_SHARE = 0.1  # Of a mean cluster's weight.
 _LIGHT_SHARE_OF_ALL = 0.002  # The same, while k is not known.
@@ -39,7 +40,7 @@ class _Merge(NamedTuple):
 
 def cluster(summary: Summary, request: Request) -> Partition:
     count = len(summary)
-    least, most = request.k_range or (request.k or 1,) * 2
+    least, most = request.k_range or (request.k or 1, request.k or _CLUSTERS_ALLOWED_FOR)
     require_distinct(summary, least)
     if count_distinct(summary, count) < count:  # Equal entries would use up their neighbours.
         distinct, copy_of = np.unique(summary.mean, axis=0, return_inverse=True)
@@ -49,6 +50,8 @@ def cluster(summary: Summary, request: Request) -> Partition:
         return partition_by_entries(summary, np.zeros(1, np.int64), np.zeros(1))
     graph = neighbour_graph(summary)
     largest = min(max(_PART_SHARE * count, _SMALL_PART), count / (_PARTS_PER_CLUSTER * most))
+    if request.k is None and request.k_range is None:
+        largest = max(largest, _SMALL_PART)
     part = cut_into_parts(graph, max(int(largest), 1), request.seed)
     merges = _merge_parts(summary, graph, part)
 

@@ -13,7 +13,7 @@ from birchdb.methods.choose_k import choose_k, require_distinct
 from birchdb.methods.interface import Partition, Request, Summary
 from birchdb.methods.nearest import nearest
 from birchdb.methods.outliers import build_partition
-from birchdb.methods.registry import MATRIX_ENTRIES, Method
+from birchdb.methods.registry import Method, matrix_size
 from birchdb.methods.shapes import partition_by_entries
 
 
@@ -21,7 +21,7 @@ def as_method(clusterer: Any) -> Method:
     return Method(
         type(clusterer).__name__,
         partial(_cluster, clusterer),
-        size=lambda n_features: MATRIX_ENTRIES,
+        size=matrix_size,
         takes_k=_count_parameter(clusterer) is not None,
         takes_distance="distance_threshold" in clusterer.get_params(),
     )

@@ -15,7 +15,7 @@ from birchdb.methods.pairwise import (
 )
 from birchdb.methods.registry import MAX_KD_TREE_FEATURES
 
-_LEAF_SIZE = 16
+_LEAF_SIZE = 24
 
 
 def spanning_edges(mean: Floats) -> tuple[Ints, Floats]:
@@ -117,6 +117,14 @@ def _squared_gap(points: Floats, i: int, boxes: Floats, node: int) -> float:
     return total
 
 
+@subroutine(_nrt=False, inline="always")
+def _diagonal(boxes: Floats, node: int) -> float:
+    total = 0.0
+    for f in range(boxes.shape[2]):
+        total += (boxes[node, 1, f] - boxes[node, 0, f]) ** 2
+    return np.sqrt(total)
+
+
 @subroutine(_nrt=False)
 def _nearest_stranger(
     points: Floats,
@@ -190,14 +198,25 @@ def _boruvka(
             elif nodes[child, COMPONENT] != shared or nodes[child + 1, COMPONENT] != shared:
                 shared = -1
             nodes[node, COMPONENT] = shared
+        probed, clear = -1, False
         for searching in range(2):  # Known edges first: they cut the searches short.
             for i in range(count):
                 own = component[i]
                 if bound[i] >= shortest[own]:
                     continue
                 if searching:
+                    leaf = leaf_of[i]
+                    if leaf != probed and nodes[leaf, COMPONENT] == own:
+                        # One wider search can show that a whole leaf lies deep inside.
+                        probed, wide = leaf, np.sqrt(shortest[own]) + _diagonal(boxes, leaf)
+                        found, _ = _nearest_stranger(
+                            points, nodes, boxes, component, stack, i, leaf, wide * wide
+                        )
+                        clear = found < 0
+                    if leaf == probed and clear:
+                        continue
                     stranger[i], bound[i] = _nearest_stranger(
-                        points, nodes, boxes, component, stack, i, leaf_of[i], shortest[own]
+                        points, nodes, boxes, component, stack, i, leaf, shortest[own]
                     )
                 if stranger[i] >= 0 and component[stranger[i]] != own:
                     shortest[own], source[own], target[own] = bound[i], i, stranger[i]

@@ -18,7 +18,6 @@ if TYPE_CHECKING:
 # Up to this width, single linkage finds its edges with a k-d tree.
 MAX_KD_TREE_FEATURES = 4
 
-MATRIX_ENTRIES = 7_000  # Their distances take 392 MB.
 _MAX_VALUES = 2**24  # Entries times features: 134 MB for each copy of the centres.
 
 
@@ -105,30 +104,36 @@ def _at_most(entries: int) -> Callable[[int], int]:
     return lambda n_features: entries
 
 
+def matrix_size(n_features: int) -> int:
+    """The distance matrix and three copies of the centres take at most 400 MB."""
+    copies = 3 * n_features // 2
+    return min(7_000, math.isqrt(50_000_000 + copies**2) - copies)
+
+
+def _all_pairs_size(n_features: int, work: float = 2.5e10) -> int:
+    """Without a matrix, time is the limit: it grows with entries squared times features."""
+    return min(10_000, int(math.sqrt(work / max(n_features, 1))))
+
+
 def _spanning_size(n_features: int) -> int:
-    return 200_000 if n_features <= MAX_KD_TREE_FEATURES else 10_000
+    return 200_000 if n_features <= MAX_KD_TREE_FEATURES else _all_pairs_size(n_features)
 
 
-def _cure_size(n_features: int) -> int:
-    """In high dimensions it compares most pairs of representatives."""
-    return min(10_000, math.isqrt(3_200_000_000 // max(n_features, 1)))
-
-
-_hierarchy = partial(Method, size=_at_most(MATRIX_ENTRIES), hierarchical=True, takes_distance=True)
+_hierarchy = partial(Method, size=matrix_size, hierarchical=True, takes_distance=True)
 
 _METHODS = {
     method.name: method
     for method in (
         Method("kmeans", _lazily("kmeans"), _at_most(50_000), centre_based=True),
-        Method("kmedoids", _lazily("kmedoids"), _at_most(MATRIX_ENTRIES)),
+        Method("kmedoids", _lazily("kmedoids"), matrix_size),
         _hierarchy("ward", _lazily("linkage", "ward")),
         _hierarchy("single", _lazily("linkage", "single"), size=_spanning_size),
         _hierarchy("complete", _lazily("linkage", "complete")),
         _hierarchy("average", _lazily("linkage", "average")),
         _hierarchy("centroid", _lazily("linkage", "centroid")),
         _hierarchy("diana", _lazily("diana")),
-        Method("cure", _lazily("cure"), _cure_size, takes_distance=True),
-        Method("chameleon", _lazily("chameleon"), _at_most(10_000)),
+        Method("cure", _lazily("cure"), partial(_all_pairs_size, work=3.2e9), takes_distance=True),
+        Method("chameleon", _lazily("chameleon"), _all_pairs_size),
         Method(
             "leader", _lazily("leader"), _at_most(50_000), centre_based=True, takes_distance=True
         ),

@@ -15,7 +15,7 @@ _ENTRY_RADII = 3
 _CLUSTER_RADII = 2
 _MOST_CLUSTERS_TRIED = 200
 _LEAST_MEAN_WEIGHT = 4
-_GREATEST_JUMP = 1e6
+_GREATEST_JUMP = 30  # All gaps past this are equally clear, and the finer grouping wins.
 
 
 def partition_by_entries(
