@@ -132,9 +132,9 @@ class Store:
             yield self._begin(connection, "BEGIN")
 
     @contextmanager
-    def write(self) -> Iterator[Transaction]:
-        """One durable transaction. On PostgreSQL, `catalog.lock_tree` makes it exclusive."""
-        with self._explained(), self._connect() as connection, self._file_lock(0):
+    def write(self, patience: float | None = None) -> Iterator[Transaction]:
+        """One durable transaction. On PostgreSQL, `catalog.current` takes the tree's lock."""
+        with self._explained(), self._connect() as connection, self._file_lock(0, patience):
             if self.is_postgres and self._is_borrowed:
                 connection.execution_options(isolation_level="READ COMMITTED")
             try:
@@ -201,17 +201,17 @@ class Store:
         except (SQLAlchemyError, self._driver_error):
             connection.invalidate()
 
-    def _file_lock(self, number: int) -> AbstractContextManager[None]:
+    def _file_lock(self, number: int, patience: float | None = None) -> AbstractContextManager[Any]:
         if self.path is None:
             return nullcontext()
         stack = ExitStack()
         try:
-            stack.enter_context(lock_file.held(self.path, number, self.lock_timeout))
+            stack.enter_context(lock_file.held(self.path, number, patience or self.lock_timeout))
         except TimeoutError:
-            raise self._lock_timeout_error() from None
+            raise self.lock_timeout_error() from None
         except OSError as error:
             raise StorageError(f"cannot write to {self.address}: {error.strerror}") from error
-        return stack  # type: ignore[return-value]
+        return stack
 
     @contextmanager
     def _explained(self) -> Iterator[None]:
@@ -227,13 +227,13 @@ class Store:
     def _explain(self, error: Exception) -> BirchDBError:
         code = getattr(error, "sqlstate", None) or getattr(error, "sqlite_errorname", "")
         if code == "55P03" or code.startswith("SQLITE_BUSY"):
-            return self._lock_timeout_error()
+            return self.lock_timeout_error()
         if code == "SQLITE_NOTADB":
             return StorageError(f"{self.address} is not a SQLite database")
         first_line = str(error).strip().partition("\n")[0]
         return StorageError(f"{self.address}: {first_line}")
 
-    def _lock_timeout_error(self) -> LockTimeoutError:
+    def lock_timeout_error(self) -> LockTimeoutError:
         return LockTimeoutError(
             f"another job kept {self.address} busy for {self.lock_timeout:g} s; "
             "try again, or raise --lock-timeout"

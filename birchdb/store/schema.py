@@ -49,7 +49,6 @@ trees = Table(
     Column("layout", JSON),
     Column("settings", JSON),
     _required("source", JSON),
-    _required("clustering", JSON),
     _required("policy", JSON),
     _required("merged", JSON),
     _required("sample", JSON),
@@ -93,6 +92,7 @@ contents = _tree_table(
     _required("is_distinctive", Boolean),
     Column("n_bytes", BigInteger),
     Column("bytes_digest", Text),
+    Column("open_end", JSON),
 )
 
 samples = _tree_table(
@@ -165,6 +165,7 @@ assignments = _run_table(
     "birchdb_assignments",
     {"entry_id": BigInteger},
     _required("leaf", Integer),
+    _required("is_outlier", Boolean),
     _required("cluster_id", Integer),
     _required("n", Double),
 )

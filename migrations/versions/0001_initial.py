@@ -240,7 +240,6 @@ def upgrade() -> None:
         sa.Column("layout", sa.JSON(), nullable=True),
         sa.Column("settings", sa.JSON(), nullable=True),
         sa.Column("source", sa.JSON(), nullable=False),
-        sa.Column("clustering", sa.JSON(), nullable=False),
         sa.Column("policy", sa.JSON(), nullable=False),
         sa.Column("merged", sa.JSON(), nullable=False),
         sa.Column("sample", sa.JSON(), nullable=False),

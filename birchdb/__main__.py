@@ -1,0 +1,3 @@
+from birchdb.cli.main import main
+
+main()

@@ -1,0 +1,1 @@
+"""The Python interface: a database, and the trees in it."""

@@ -1,0 +1,128 @@
+"""A database of named trees."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any, Self
+
+from birchdb.api.tree import Tree
+from birchdb.errors import BirchDBError, InvalidValueError, NotFoundError
+from birchdb.jobs.open_tree import OpenTree, tree_names
+from birchdb.jobs.tree_options import settings_for
+from birchdb.options import Policy, TreeOptions, split_options
+from birchdb.results import Ingested, Maintained, Merged, Run
+from birchdb.store import housekeeping, migrate
+from birchdb.store.connection import DEFAULT_LOCK_TIMEOUT, Store, Target
+
+
+def connect(
+    database: Target, *, cache_mb: float = 256, lock_timeout: float = DEFAULT_LOCK_TIMEOUT
+) -> Database:
+    """Open a SQLite path, a URL or a SQLAlchemy Engine. The first tree creates a missing file.
+
+    `cache_mb` bounds each tree's page cache. Writers wait `lock_timeout` seconds for each other.
+    """
+    if not cache_mb > 0:
+        raise InvalidValueError(f"cache_mb must be above 0, not {cache_mb}")
+    database_ = Database(Store(database, lock_timeout), cache_mb)
+    try:
+        migrate.stored_revision(database_._store)
+    except BaseException:
+        database_.close()
+        raise
+    return database_
+
+
+class Database:
+    """Threads may share one. Make it with `birchdb.connect`."""
+
+    def __init__(self, store: Store, cache_mb: float) -> None:
+        self._store = store
+        self._cache_mb = cache_mb
+
+    def trees(self) -> list[str]:
+        """The names of the trees."""
+        return tree_names(self._store) if self._store.exists() else []
+
+    def __contains__(self, name: str) -> bool:
+        return name in self.trees()
+
+    def tree(self, name: str) -> Tree:
+        """Open a tree that exists."""
+        return Tree(OpenTree.existing(self._store, name, self._cache_mb))
+
+    def create_tree(self, name: str, *, exist_ok: bool = False, **options: Any) -> Tree:
+        """Create a tree with the tree options. With `exist_ok`, open one that agrees with them."""
+        (given,) = split_options(options, TreeOptions)
+        settings_for(given.given(), 1, "none")
+        opened = OpenTree.existing_or_new(self._store, name, self._cache_mb)
+        opened.create(given.given(), exist_ok=exist_ok)
+        return Tree(opened)
+
+    def run(self, name: str, source: Any = None, **options: Any) -> Run:
+        """`Tree.run`, creating the tree if it is missing and the source is sound."""
+        return self._tree_or_new(name).run(source, **options)
+
+    def ingest(self, name: str, source: Any = None, **options: Any) -> Ingested:
+        """`Tree.ingest`, creating the tree if it is missing and the source is sound."""
+        return self._tree_or_new(name).ingest(source, **options)
+
+    def merge(self, name: str, *others: Any) -> Merged:
+        """`Tree.merge`, creating the tree if it is missing."""
+        return self._tree_or_new(name).merge(*others)
+
+    def drop(self, name: str) -> None:
+        """Remove a tree, with its views, labels and history."""
+        self.tree(name).drop()
+
+    def info(self) -> list[dict[str, Any]]:
+        """`Tree.info` for every tree."""
+        return list(self._for_each(Tree.info).values())
+
+    def check(self, *, repair: bool = False) -> dict[str, list[str]]:
+        """Each tree's faults, by its name."""
+        return self._for_each(lambda tree: tree.check(repair=repair))
+
+    def maintain(self, *, dry_run: bool = False, **policy: Any) -> list[Maintained]:
+        """`Tree.maintain` for every tree. A tree that fails says why in its `faults`."""
+
+        def maintain_one(tree: Tree) -> Maintained:
+            try:
+                return tree._upkeep(dry_run, policy)
+            except BirchDBError as error:
+                return Maintained(tree.name, faults=[str(error)], dry_run=dry_run)
+
+        split_options(policy, Policy)
+        reports = list(self._for_each(maintain_one).values())
+        if reports and not dry_run:
+            housekeeping.tidy(self._store)
+        return reports
+
+    def upgrade(self) -> str:
+        """Migrate the schema to this release's format, and return that format's version."""
+        tree_names(self._store)  # Refuses to create a file.
+        migrate.upgrade(self._store)
+        return migrate.REVISIONS[-1]
+
+    def close(self) -> None:
+        self._store.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        return f"<birchdb.Database {self._store.address}>"
+
+    def _tree_or_new(self, name: str) -> Tree:
+        return Tree(OpenTree.existing_or_new(self._store, name, self._cache_mb))
+
+    def _for_each(self, work: Callable[[Tree], Any]) -> dict[str, Any]:
+        results = {}
+        for name in tree_names(self._store):
+            with suppress(NotFoundError):  # It was dropped in the meantime.
+                results[name] = work(self.tree(name))
+        return results

@@ -1,0 +1,269 @@
+"""A stored tree and its verbs. Each imports its job on first use, to keep start-up short."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator
+from contextlib import ExitStack, closing
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+from birchdb.errors import InvalidValueError
+from birchdb.jobs import run as runs
+from birchdb.jobs.info import describe
+from birchdb.jobs.ingest import Ingest
+from birchdb.jobs.inputs import require, resolved
+from birchdb.jobs.job import Job
+from birchdb.jobs.open_tree import OpenTree
+from birchdb.jobs.tree_options import kind_of, require_agreement
+from birchdb.options import (
+    INGEST_OPTIONS,
+    RUN_OPTIONS,
+    ClusterOptions,
+    ColumnOptions,
+    CutOptions,
+    LabelOptions,
+    Policy,
+    ReadingOptions,
+    TreeOptions,
+    split_options,
+)
+from birchdb.results import Condensed, Ingested, Labelled, Maintained, Merged, Run
+from birchdb.store import housekeeping, page_reads
+from birchdb.store.connection import Store
+
+if TYPE_CHECKING:
+    from birchdb.arrays import Floats, Ints
+    from birchdb.cf.features import Features
+    from birchdb.jobs.predict import Predictor
+
+
+class Tree:
+    """Every call sees what other handles and processes have committed.
+
+    A `source` is a path, "-", a binary stream, an array or a data frame; `table=` names a table
+    instead. Keyword options are the command line's, with underscores.
+    """
+
+    def __init__(self, opened: OpenTree) -> None:
+        self._tree = opened
+
+    @property
+    def name(self) -> str:
+        return self._tree.record.name
+
+    @property
+    def n(self) -> float:
+        """The total weight, set-aside outliers included."""
+        with self._tree.reading() as access:
+            return access.size().n
+
+    @property
+    def columns(self) -> list[str]:
+        """The features' names, in the order of every array's columns."""
+        layout = self._tree.refresh().layout
+        return list(layout.feature_names) if layout else []
+
+    @property
+    def last_run(self) -> Run | None:
+        return runs.latest(self._tree) if self._tree.refresh().run_id else None
+
+    def insert(self, data: Any, weights: Any = None, **columns: Any) -> None:
+        """Add an array's or a frame's rows in one durable transaction. NaN is refused."""
+        from birchdb.jobs.insert import insert
+
+        insert(self._tree, data, weights, *split_options(columns, ColumnOptions))
+
+    def ingest(self, source: Any = None, *, dry_run: bool = False, **options: Any) -> Ingested:
+        """Phase 1: count each of a source's rows exactly once, in batches that resume."""
+        reading, columns, ingesting, shaping = split_options(options, *INGEST_OPTIONS)
+        tree = self._tree
+        tree.refresh()
+        with Job(tree, "ingest", logged=not dry_run) as job, ExitStack() as cleanup:
+            found = require(cleanup.enter_context(resolved(tree, source, reading)), tree)
+            ingest = Ingest(tree, job, found, columns, ingesting, shaping.given(), dry_run)
+            return ingest.perform(cleanup).report
+
+    def cluster(self, k: Any = None, method: Any = None, **options: Any) -> Run:
+        """Phase 3: group the leaf entries, and publish the clusters as a new run."""
+        (given,) = split_options({"k": k, "method": method, **options}, ClusterOptions)
+        with Job(self._tree, "cluster"):
+            return runs.cluster(self._tree, given)
+
+    def cut(self, k: Any = None, *, distance_threshold: float | None = None) -> Run:
+        """Cut the last run's hierarchy at another k or distance, without clustering again."""
+        with Job(self._tree, "cut"):
+            return runs.cut(self._tree, CutOptions(k, distance_threshold))
+
+    def linkage(self) -> Floats:
+        """The last run's merges, as a SciPy linkage matrix."""
+        from birchdb.jobs.cluster import read_linkage
+
+        with self._tree.reading() as access:
+            return read_linkage(access)
+
+    def label(self, source: Any = None, **options: Any) -> Labelled:
+        """Phase 4: fill TREE_labels, for the stored source or another."""
+        reading, labelling = split_options(options, ReadingOptions, LabelOptions)
+        tree = self._tree
+        is_own = tree.refresh().shape.tracks_rows and source is None and not reading.given()
+        with Job(tree, "label"):
+            if is_own:
+                return runs.label(tree, None, labelling)
+            with resolved(tree, source, reading) as found:
+                return runs.label(tree, found, labelling)
+
+    def run(self, source: Any = None, **options: Any) -> Run:
+        """Ingest, cluster and label. With nothing new it returns the last run, and makes none."""
+        reading, columns, ingesting, shaping, clustering, labelling = split_options(
+            options, *RUN_OPTIONS
+        )
+        tree, tree_options = self._tree, shaping.given()
+        is_numeric = kind_of(tree.record.options | tree_options) == "numeric"
+        runs.ask_of(tree, clustering, labelling.passes, numeric=is_numeric)
+        with Job(tree, "run") as job, ExitStack() as cleanup:
+            found = cleanup.enter_context(resolved(tree, source, reading))
+            outcome = None
+            if found or tree.record.layout is None or columns.given() or ingesting.given():
+                ingest = Ingest(tree, job, require(found, tree), columns, ingesting, tree_options)
+                outcome = ingest.perform(cleanup)
+            require_agreement(tree.record, tree_options)
+            return runs.cluster_and_label(tree, found, outcome, clustering, labelling, cleanup)
+
+    def predict(self, source: Any = None, **options: Any) -> Ints:
+        """Each row's cluster id, or -1 for a row that is skipped for a missing value."""
+        if not options and (ids := self._predictor.ids_of_matrix(source)) is not None:
+            return ids
+        self._tree.refresh()
+        with resolved(self._tree, source, *split_options(options, ReadingOptions)) as found:
+            return self._predictor.ids(require(found, self._tree))
+
+    def predict_labels(self, source: Any = None, **options: Any) -> Iterator[dict[str, Any]]:
+        """The columns of TREE_labels for a source, as a dictionary of arrays for each batch."""
+        self._tree.refresh()
+        with resolved(self._tree, source, *split_options(options, ReadingOptions)) as found:
+            yield from self._predictor.columns(require(found, self._tree))
+
+    def forget(
+        self, source: Any = None, weights: Any = None, *, keys: Any = None, **options: Any
+    ) -> int:
+        """Take rows out, by key on a keyed tree and else by value. Returns how many left."""
+        from birchdb.jobs.edit import forget_keys, forget_source
+
+        (reading,) = split_options(options, ReadingOptions)
+        if (keys is not None) == (source is not None or bool(reading.table)):
+            raise InvalidValueError("give either the rows to forget or their keys")
+        with Job(self._tree, "forget") as job:
+            if keys is not None:
+                return forget_keys(self._tree, job, keys)
+            with resolved(self._tree, source, reading) as found:
+                return forget_source(self._tree, job, require(found, self._tree), weights)
+
+    def condense(self, max_entries: int | None = None, *, rescale: bool = False) -> Condensed:
+        """Phase 2: rebuild the stored tree, down to `max_entries` or with a renewed scale."""
+        from birchdb.jobs.edit import condense
+
+        with Job(self._tree, "condense"):
+            return condense(self._tree, TreeOptions(max_entries).max_entries or None, rescale)
+
+    def merge(self, *others: Tree | tuple[Any, str]) -> Merged:
+        """Add other trees, each a Tree or a (database, name) pair. Repeating it adds nothing."""
+        from birchdb.jobs.merge import merge_tree
+
+        if not others:
+            raise InvalidValueError("give the trees to merge from")
+        report, tree = Merged(), self._tree
+        with Job(tree, "merge") as job, ExitStack() as cleanup:
+            for other in [self._opened(each, cleanup) for each in others]:
+                added = merge_tree(tree, job, other)
+                report.added += added or 0
+                (report.already_merged if added is None else report.merged).append(
+                    other.record.name
+                )
+        return report
+
+    def maintain(self, *, dry_run: bool = False, **policy: Any) -> Maintained:
+        """The scheduled upkeep, by the stored policy. Options that are given join that policy."""
+        report = self._upkeep(dry_run, policy)
+        if not dry_run:
+            housekeeping.tidy(self._tree.store)
+        return report
+
+    def check(self, *, repair: bool = False) -> list[str]:
+        """Every fault, or none when the tree is sound. After a repair, those that remain."""
+        from birchdb.jobs import check
+
+        faults = check.check(self._tree)
+        if not (faults and repair):
+            return faults
+        with Job(self._tree, "repair"):
+            check.repair(self._tree)
+        return check.check(self._tree)
+
+    def entries(self) -> Features:
+        """The leaf CFs in chain order, then those set aside, in the source's units."""
+        with self._tree.reading() as access:
+            layout = access.record.layout
+            if layout is None:
+                return _no_entries()
+            if not layout.is_numeric:
+                raise InvalidValueError(
+                    f"a categorical tree has no CFs; query {access.record.prefix}_entries"
+                )
+            return page_reads.read_entries(access.tx, access.tree_id, layout.width)[1]
+
+    def info(self) -> dict[str, Any]:
+        """The tree's size, options, last run and recent jobs."""
+        return describe(self._tree)
+
+    def report(self, path: str | os.PathLike[str] | None = None) -> str:
+        """One self-contained HTML page on the clusters, also written to `path` if given."""
+        from birchdb.report.page import report
+
+        return report(self._tree, path)
+
+    def plot(self, chart: str = "map") -> Any:
+        """One of the report's charts, as a Matplotlib figure."""
+        from birchdb.report.charts import plot
+
+        return plot(self._tree, chart)
+
+    def drop(self) -> None:
+        """Remove the tree, with its views, labels and history."""
+        self._tree.drop()
+
+    def __repr__(self) -> str:
+        return f"<birchdb.Tree {self.name!r} in {self._tree.store.address}>"
+
+    @cached_property
+    def _predictor(self) -> Predictor:
+        from birchdb.jobs.predict import Predictor
+
+        return Predictor(self._tree)
+
+    def _upkeep(self, dry_run: bool, policy: dict[str, Any]) -> Maintained:
+        from birchdb.jobs.maintain import Upkeep
+
+        (given,) = split_options(policy, Policy)
+        report = Maintained(self.name, dry_run=dry_run)
+        with Job(self._tree, "maintain", logged=not dry_run) as job:
+            Upkeep(self._tree, given, report).perform()
+            job.message = "; ".join(report.faults[:3] or report.actions) or None
+            job.has_failed = not report.ok
+        return report
+
+    def _opened(self, other: Tree | tuple[Any, str], cleanup: ExitStack) -> OpenTree:
+        if isinstance(other, Tree):
+            return other._tree
+        if not isinstance(other, tuple | list) or len(other) != 2:
+            raise InvalidValueError("merge takes trees, or (database, name) pairs")
+        store = cleanup.enter_context(closing(Store(other[0], self._tree.store.lock_timeout)))
+        return OpenTree.existing(store, other[1], self._tree.cache_mb)
+
+
+def _no_entries() -> Features:
+    import numpy as np
+
+    from birchdb.cf.features import Features
+
+    return Features.of_points(np.empty((0, 0)))

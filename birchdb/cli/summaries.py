@@ -1,0 +1,200 @@
+"""Each verb's result in a few lines for people."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any
+
+from birchdb.cli.terminal import print_table, say
+from birchdb.results import Condensed, Ingested, Labelled, Maintained, Merged, Run
+
+_MOST_NAMES = 20
+_MOST_CLUSTERS = 30
+_MOST_COLUMNS = 6
+
+
+def _names(names: Sequence[str]) -> str:
+    more = f" and {len(names) - _MOST_NAMES:,} more" if len(names) > _MOST_NAMES else ""
+    return ", ".join(name[:60] for name in names[:_MOST_NAMES]) + more
+
+
+def _figure(value: Any) -> str:
+    if value is None or isinstance(value, str):
+        return (value or "")[:30]
+    return f"{value:,.0f}" if 1000 <= abs(value) < 1e15 else f"{value:.4g}"
+
+
+def ingested(report: Ingested) -> None:
+    key = f"; key: {_names(report.keys)}" if report.keys else ""
+    say(f"Source:  {report.source} ({report.mode}{key})")
+    say(f"Columns: {_names(report.columns)} (scale: {report.scale})")
+    by_reason = defaultdict(list)
+    for name, reason in report.skipped_columns.items():
+        by_reason[reason].append(name)
+    say(*(f"Skipped: {_names(names)} ({reason})" for reason, names in by_reason.items()))
+    if report.missing:
+        say(
+            "Missing: "
+            + _names([f"{name[:40]} {count:,}" for name, count in report.missing.items()])
+        )
+    counts = {
+        "added": report.added,
+        "updated": report.updated,
+        "deleted": report.deleted,
+        "skipped": report.skipped,
+        "absent and kept": report.absent,
+        "too late": report.late,
+    }
+    changes = ", ".join(f"{count:,} {what}" for what, count in counts.items() if count)
+    say(f"Rows:    {changes or 'nothing new'}{' (dry run; nothing written)' * report.dry_run}")
+
+
+def labelled(report: Labelled) -> None:
+    say(
+        f"Labels:  {report.labelled:,} rows, {report.outliers:,} of them outliers; "
+        f"{report.skipped:,} skipped"
+    )
+
+
+def run(result: Run) -> None:
+    if result.ingested:
+        ingested(result.ingested)
+    _run_lines(vars(result), " (unchanged)" * (not result.is_new))
+    if result.labelled:
+        labelled(result.labelled)
+    if result.is_new:
+        _clusters(vars(result))
+
+
+def _run_lines(run: dict[str, Any], note: str) -> None:
+    say(
+        f"Run {run['run_id']}:   {run['k']:,} clusters of {_figure(run['n'])} rows "
+        f"by {run['method']}{note}"
+    )
+    measures = ("squared_error", "weighted_diameter", "silhouette")
+    quality = [
+        f"{name.replace('_', ' ')} {_figure(run[name])}"
+        for name in measures
+        if run[name] is not None
+    ]
+    if quality:
+        say(f"Quality: {', '.join(quality)}")
+    events = [_event(link) for link in run["lineage"] if link["event"] != "continued"]
+    if events and run["run_id"] > 1:
+        say(f"Changes: {_names(events)}")
+
+
+def _event(link: dict[str, Any]) -> str:
+    old, new = link["from_cluster"], link["to_cluster"]
+    if old is None or new is None:
+        return f"{new if old is None else old} {link['event']}"
+    return f"{new} split from {old}" if link["event"] == "split" else f"{old} merged into {new}"
+
+
+def _clusters(run: dict[str, Any]) -> None:
+    largest = sorted(run["clusters"], key=lambda cluster: -cluster["n"])[:_MOST_CLUSTERS]
+    names = [name[:20] for name in run["columns"][:_MOST_COLUMNS]]
+    rows = []
+    for cluster in largest:
+        center = cluster["center"]
+        if len(run["columns"]) == 1 and len(center) > 1:  # A cluster of baskets has its top items.
+            cells = [_names(center[:3])]
+        else:
+            cells = [_figure(value) for value in center[:_MOST_COLUMNS]] or [""]
+        rows.append([str(cluster["cluster_id"]), _figure(cluster["n"]), *cells])
+    say("")
+    print_table(["cluster", "n", *names], rows)
+    left_out = {
+        "smaller clusters": run["k"] - len(rows),
+        "more columns": len(run["columns"]) - len(names),
+    }
+    if rest := [f"{count:,} {what}" for what, count in left_out.items() if count]:
+        say(f"(SQL has {' and '.join(rest)})")
+
+
+def tree(info: dict[str, Any]) -> None:
+    settings = {name: value for name, value in info["settings"].items() if name != "n_features"}
+    say(f"Tree:    {info['name']} in {info['database']}")
+    size = f"{_figure(info['n'])} rows in {info['n_entries']:,} entries"
+    if "height" in info:
+        size += f", {info['n_nodes']:,} pages, height {info['height']}"
+        size += f", threshold {info['threshold']:.4g}"
+    else:
+        settings = {"max_entries": settings.get("max_entries")}
+    lines = {
+        "Size:": f"{size}; {info['n_labels']:,} labels",
+        "Columns:": _names(info["columns"]),
+        "Key:": _names(info["keys"]),
+        "Source:": info["source"],
+        "Options:": ", ".join(
+            f"{name}={value}" for name, value in settings.items() if value is not False
+        ),
+        "Policy:": ", ".join(f"{name}={value:g}" for name, value in info["policy"].items()),
+        "SQL:": _names(info["relations"]),
+    }
+    say(*(f"{title:9}{text}" for title, text in lines.items() if text))
+    for job in info["jobs"][:1]:
+        note = f": {job['message']}" if job["message"] else ""
+        say(
+            f"Job:     {job['verb']} at {job['started_at']:%Y-%m-%d %H:%M} UTC, "
+            f"{job['status']}{note}"
+        )
+    if last := info["run"]:
+        asked = ", ".join(
+            f"{name}={value}" for name, value in last["options"].items() if name != "method"
+        )
+        _run_lines(last, f" ({asked})")
+        _clusters(last)
+
+
+def trees(infos: list[dict[str, Any]]) -> None:
+    rows = [
+        [
+            info["name"],
+            _figure(info["n"]),
+            f"{info['n_entries']:,}",
+            str((info["run"] or {}).get("k", "")),
+        ]
+        for info in infos
+    ]
+    print_table(["tree", "rows", "entries", "clusters"], rows)
+
+
+def condensed(report: Condensed) -> None:
+    say(
+        f"Condensed {report.entries_before:,} entries to {report.entries_after:,}; "
+        f"the threshold is {report.threshold:.4g}"
+    )
+
+
+def linkage(merges: list[list[float]]) -> None:
+    say(
+        "left,right,height,size",
+        *(f"{a:.0f},{b:.0f},{height!r},{size:.0f}" for a, b, height, size in merges),
+    )
+
+
+def merged(report: Merged) -> None:
+    if report.merged:
+        say(f"Merged {_names(report.merged)}: {_figure(report.added)} rows added")
+    if report.already_merged:
+        say(f"Already merged: {_names(report.already_merged)}")
+
+
+def maintained(reports: list[Maintained]) -> None:
+    for report in reports:
+        done = "; ".join(report.actions) or ("not maintained" if report.faults else "nothing to do")
+        say(f"{report.tree}: {'would ' * (report.dry_run and bool(report.actions))}{done}")
+        if report.fit_drift is not None:
+            say(f"  fit: {report.fit_drift:.2f} times the last run's squared error a row")
+        if report.scale_drift:
+            drifts = [
+                f"{name[:30]} {'is no longer constant' if ratio is None else f'x{ratio:.3g}'}"
+                for name, ratio in report.scale_drift.items()
+            ]
+            say(f"  scale: {_names(drifts)}; `birchdb condense --rescale` renews it")
+        say(*(f"  fault: {fault}" for fault in report.faults))
+
+
+def faults(by_tree: dict[str, list[str]]) -> None:
+    for name, found in by_tree.items():
+        say(*(f"{name}: {fault}" for fault in found or ["ok"]))

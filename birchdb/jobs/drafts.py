@@ -1,0 +1,79 @@
+"""A run that is worked out but not yet published, and giving its clusters their lasting ids."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from birchdb.arrays import Floats, Ints
+from birchdb.jobs.labellers import Labeller
+from birchdb.jobs.open_tree import Access
+from birchdb.methods.identity import Link, match_ids
+from birchdb.store import schema
+from birchdb.store.runs import RunRecord
+
+
+@dataclass(frozen=True)
+class Draft:
+    record: RunRecord
+    follows: int | None  # The run that must still be the published one.
+    labeller: Labeller
+    clusters: list[dict[str, Any]]
+    links: list[Link]
+    k_scores: dict[int, float] = field(default_factory=dict)
+    # By table name. Without assignments of its own, a run takes over the last one's.
+    columns: dict[str, dict[str, Any]] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Predecessor:
+    """The published run, and where the weight of its clusters now lies."""
+
+    run: RunRecord | None
+    next_cluster_id: int
+    clusters: list[dict[str, Any]]
+    entry_ids: Ints
+    cluster_ids: Ints
+    weights: Floats
+
+    @classmethod
+    def read(cls, access: Access, *, forwarded: bool = True) -> "Predecessor":
+        run_id, runs = access.record.run_id, access.runs
+        chunks = [np.empty((0, 3))]
+        if run_id:
+            chunks += [
+                np.array(chunk, np.float64) for chunk in runs.members(run_id, forwarded=forwarded)
+            ]
+        entry_ids, cluster_ids, weights = np.concatenate(chunks).T
+        return cls(
+            runs.record(run_id) if run_id else None,
+            access.record.next_cluster_id,
+            runs.rows(schema.clusters, run_id) if run_id else [],
+            entry_ids.astype(np.int64),
+            cluster_ids.astype(np.int64),
+            weights,
+        )
+
+    @property
+    def run_id(self) -> int | None:
+        return self.run.run_id if self.run else None
+
+    def field(self, name: str) -> Any:
+        return np.array([cluster[name] for cluster in self.clusters])
+
+    def shared_weight(self, entry_ids: Ints, labels: Ints, weights: Floats, k: int) -> Floats:
+        """How much of each old cluster is in each new one, by following its entries."""
+        shared = np.zeros((len(self.clusters), k))
+        order = np.argsort(entry_ids)
+        now = order[np.searchsorted(entry_ids, self.entry_ids, sorter=order) % len(order)]
+        alive = entry_ids[now] == self.entry_ids
+        now, then = now[alive], self.weights[alive]
+        # An entry that has lost weight since cannot pass on more than it has.
+        kept = np.minimum(weights[now] / np.bincount(now, then, len(order))[now], 1)
+        old = np.searchsorted(self.field("cluster_id"), self.cluster_ids[alive])
+        np.add.at(shared, (old, labels[now]), then * kept)
+        return shared
+
+    def match(self, shared: Floats, sizes: Floats) -> tuple[Ints, list[Link]]:
+        old_ids = self.field("cluster_id").astype(np.int64)
+        return match_ids(old_ids, shared, sizes, self.field("n"), self.next_cluster_id)

@@ -1,0 +1,95 @@
+"""`forget` and `condense`: taking rows out of a tree, and making its summary smaller."""
+
+from collections.abc import Iterable
+from contextlib import closing
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from birchdb.errors import InvalidValueError
+from birchdb.jobs.inputs import Input
+from birchdb.jobs.insert import as_weights
+from birchdb.jobs.job import Job
+from birchdb.jobs.label_sources import rules_for, selection_for
+from birchdb.jobs.open_tree import OpenTree
+from birchdb.jobs.reading import Reading, only, usable
+from birchdb.jobs.sync import delete_rows
+from birchdb.progress import track
+from birchdb.results import Condensed
+from birchdb.sources import cells
+from birchdb.sources.columns import match_columns
+from birchdb.sources.interface import Batch, Selection
+from birchdb.store.rows import Keys
+
+
+def forget_keys(tree: OpenTree, job: Job, keys: Any) -> int:
+    layout = tree.refresh().shape
+    if not layout.tracks_rows:
+        raise InvalidValueError(f"tree {tree.record.name!r} keeps no keys; give the rows' values")
+    if isinstance(keys, str) or not hasattr(keys, "__iter__"):
+        keys = [keys]
+    rows = [tuple(key) if isinstance(key, tuple | list | np.ndarray) else (key,) for key in keys]
+    if any(len(row) != len(layout.keys) for row in rows):
+        names = ", ".join(key.name for key in layout.keys)
+        raise InvalidValueError(f"each key of this tree is {len(layout.keys)} value(s): {names}")
+    columns = [
+        cells.to_keys(cells.objects(column)) for column in zip(*dict.fromkeys(rows), strict=True)
+    ]
+    rules = rules_for(tree.record, "the keys")
+    return _delete(tree, job, [rules.typed_keys(columns, 0)] if rows else [])
+
+
+def forget_source(tree: OpenTree, job: Job, found: Input, weights: Any) -> int:
+    """All the source's rows leave, or none does."""
+    record = tree.refresh()
+    layout = record.shape
+    rules = rules_for(record, found.name)
+    if weights is not None and layout.tracks_rows:
+        raise InvalidValueError("a keyed tree knows its rows' weights; leave weights out")
+    with closing(Reading(rules)) as reading:
+        with found.opened(baskets=layout.kind == "baskets") as source:
+            if layout.tracks_rows:
+                names = tuple(match_columns([key.name for key in layout.keys], source))
+                batches = source.batches(Selection(names, names, categorical=True))
+                keys = [rules.typed_keys(batch.keys, 0) for batch in batches]
+            else:
+                reading.read(source.batches(selection_for(record, source, keys=False)))
+        if layout.tracks_rows:
+            return _delete(tree, job, keys)
+        if weights is None:
+            return _subtract(tree, job, reading.batches())
+        weights = as_weights(weights, reading.n_rows)
+        weighted = (replace(rows, weights=weights) for rows in reading.batches(reading.n_rows))
+        return _subtract(tree, job, (rules.checked(rows, 0)[0] for rows in weighted))
+
+
+def _delete(tree: OpenTree, job: Job, chunks: list[Keys]) -> int:
+    with tree.writing() as writer:
+        deleted = sum(delete_rows(writer, keys) for keys in chunks)
+        job.count(writer, deleted=deleted)
+    return deleted
+
+
+def _subtract(tree: OpenTree, job: Job, batches: Iterable[Batch]) -> int:
+    deleted = 0
+    with tree.writing() as writer:
+        with writer.summary() as summary:
+            for batch in batches:
+                rows = only(batch, usable(writer.record.shape, batch))
+                summary.forget_values(rows.values, rows.weights)
+                deleted += len(rows)
+        job.count(writer, deleted=deleted)
+    return deleted
+
+
+def condense(tree: OpenTree, max_entries: int | None, rescale: bool) -> Condensed:
+    with tree.writing() as writer:
+        before, settings = writer.size().n_entries, writer.record.settings
+        is_numeric = writer.record.shape.is_numeric
+        if rescale and not (settings and settings.scale == "standard"):
+            raise InvalidValueError(f"tree {writer.record.name!r} has scale=none, so none to renew")
+        with track("Condensing"), writer.summary() as summary:
+            summary.condense(max_entries, **({"rescale": rescale} if is_numeric else {}))
+            threshold = float(summary.threshold) if is_numeric else 0.0
+        return Condensed(before, writer.size().n_entries, threshold)

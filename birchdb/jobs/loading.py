@@ -1,0 +1,82 @@
+"""What the three ways to ingest share: the plan, the tallies, and adding rows to the summary."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass
+
+from birchdb.errors import SourceError
+from birchdb.jobs.inputs import Input, source_to_store
+from birchdb.jobs.job import Job
+from birchdb.jobs.open_tree import OpenTree, Writer
+from birchdb.jobs.plan import Plan
+from birchdb.jobs.reading import Reading, only, usable
+from birchdb.options import IngestOptions
+from birchdb.results import Ingested
+from birchdb.sources.interface import Batch
+from birchdb.store.rows import KeySet
+
+Begin = Callable[[], AbstractContextManager[Writer]]
+
+
+@dataclass
+class Load:
+    tree: OpenTree
+    job: Job
+    input: Input
+    options: IngestOptions
+    plan: Plan
+    reading: Reading
+    report: Ingested
+    atomic: bool
+
+    @contextmanager
+    def commits(self) -> Iterator[Begin]:
+        """Each step also stores the tree's columns and the source, if they are not stored yet."""
+        with self.tree.commits(atomic=self.atomic) as begin:
+
+            @contextmanager
+            def step() -> Iterator[Writer]:
+                with begin() as writer:
+                    self.plan.adopt(writer)
+                    if self.job.verb != "insert":
+                        stored, means = writer.record.source, self.reading.rules.means
+                        writer.amend(
+                            source=source_to_store(stored, self.input, self.options, means)
+                        )
+                    yield writer
+
+            yield step
+
+    def tally(self, writer: Writer | None, **counts: int) -> None:
+        """Count rows in the report and, unless this is a dry run, in the job's row."""
+        for name, count in counts.items():
+            setattr(self.report, name, getattr(self.report, name) + count)
+        if writer:
+            self.job.count(writer, **counts)
+
+    def append(self, writer: Writer | None, batch: Batch) -> None:
+        kept = only(batch, usable(self.plan.layout, batch))
+        if writer and len(kept):
+            with writer.summary() as summary:
+                summary.insert(kept.values, kept.weights)
+        self.tally(writer, added=len(kept), skipped=len(batch) - len(kept))
+
+    def require_enough_values(self, source_rows: int) -> None:
+        limit = self.options.max_missing
+        self.reading.require_enough_values(0.2 if limit is None else limit, source_rows)
+        self.report.missing = self.reading.missing_counts
+
+
+def require_unique(keys: KeySet, source: str) -> None:
+    if repeat := keys.first_repeat():
+        shown = ", ".join(map(repr, repeat))
+        raise SourceError(f"{source} has the key {shown} more than once; a key must be unique")
+
+
+def require_unique_keys(tree: OpenTree, reading: Reading) -> None:
+    if reading.rules.layout.keys:
+        with tree.scratch() as tx:
+            keys = KeySet.staged(tx, reading.rules.layout, reading.keys())
+            require_unique(keys, reading.rules.source)

@@ -1,0 +1,79 @@
+"""Labels for any rows, by the published run. Nothing is written."""
+
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from birchdb.arrays import Ints
+from birchdb.jobs.inputs import Input
+from birchdb.jobs.label import label_batch
+from birchdb.jobs.label_sources import rules_for, selection_for
+from birchdb.jobs.labellers import Labeller, NearestPrototype, load_labeller
+from birchdb.jobs.open_tree import OpenTree
+from birchdb.jobs.plan import has_columns, is_bare_matrix
+from birchdb.jobs.reading import Reading
+from birchdb.sources.opening import as_matrix
+from birchdb.store.layout import LABEL_FIELDS
+
+# Past this, or at NaN, the full reader takes over: it skips, fills or says what is wrong.
+_SUSPECT_DISTANCE = 1e50
+
+
+@dataclass
+class Predictor:
+    """Keeps the model between calls, for as long as its run is the published one."""
+
+    tree: OpenTree
+    _loaded: tuple[int, Labeller] | None = None
+
+    def model(self) -> tuple[int, Labeller]:
+        loaded = self._loaded
+        with self.tree.reading() as access:
+            if loaded is None or loaded[0] != access.record.run_id:
+                run = access.published_run()
+                self._loaded = loaded = run.run_id, load_labeller(access, run)
+        return loaded
+
+    def ids_of_matrix(self, data: Any) -> Ints | None:
+        """The quick way, for an array of plain numbers. None where it does not apply."""
+        if not isinstance(data, np.ndarray) or data.dtype.kind not in "fiu":
+            return None
+        _, labeller = self.model()
+        if not is_bare_matrix(self.tree.record.shape, data):
+            return None
+        assert isinstance(labeller, NearestPrototype)
+        index, distances = labeller.nearest(as_matrix(data))
+        is_plain = distances.max(initial=0) < _SUSPECT_DISTANCE
+        return labeller.ids_of(index) if is_plain else None
+
+    def ids(self, found: Input) -> Ints:
+        parts = [part["cluster_id"] for part in self.columns(found, keys=False)]
+        return np.concatenate(parts)
+
+    def columns(self, found: Input, *, keys: bool = True) -> Iterator[dict[str, Any]]:
+        """The columns of TREE_labels, in at least one part. The whole source is checked first."""
+        run_id, labeller = self.model()
+        layout = self.tree.record.shape
+        with self._read(found, keys) as reading:
+            position = 0
+            for batch in reading.batches() if reading.n_rows else [reading.no_rows()]:
+                names = [key.field for key in layout.keys]
+                identity: list[Any] = batch.keys
+                if not batch.keys:
+                    names = ["source", "row_number"]
+                    identity = [found.name, position + 1 + np.arange(len(batch))]
+                position += len(batch)
+                answers = [*label_batch(labeller, layout, batch), run_id]
+                yield dict(zip([*names, *LABEL_FIELDS], [*identity, *answers], strict=True))
+
+    @contextmanager
+    def _read(self, found: Input, keys: bool) -> Iterator[Reading]:
+        record = self.tree.record
+        with closing(Reading(rules_for(record, found.name))) as reading:
+            with found.opened(baskets=record.shape.kind == "baskets") as source:
+                keys = keys and has_columns(source, [key.name for key in record.shape.keys])
+                reading.read(source.batches(selection_for(record, source, keys=keys)))
+            yield reading

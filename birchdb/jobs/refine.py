@@ -1,0 +1,91 @@
+"""Phase 4's passes: moving a run's centres to the means of the rows nearest to them."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+
+import numpy as np
+
+from birchdb import clock
+from birchdb.cf.features import Features
+from birchdb.errors import SourceError
+from birchdb.jobs.cluster import cluster_rows
+from birchdb.jobs.drafts import Draft
+from birchdb.jobs.labellers import NearestPrototype, load_labeller
+from birchdb.jobs.open_tree import Access
+from birchdb.jobs.reading import only, usable
+from birchdb.jobs.requests import require_centres
+from birchdb.methods.identity import Link
+from birchdb.methods.interface import Model, Partition, Summary
+from birchdb.methods.quality import measure
+from birchdb.methods.sums import sums_by_cluster
+from birchdb.progress import track
+from birchdb.sources.interface import Batch
+from birchdb.store import schema
+from birchdb.store.layout import Layout
+
+Rows = Callable[[], Iterable[Batch]]
+
+
+def successor(access: Access) -> Draft:
+    """The published run again under the next id, to be refined."""
+    run = access.published_run()
+    require_centres(run.method)
+    clusters = access.runs.rows(schema.clusters, run.run_id)
+    links = [Link(row["cluster_id"], row["cluster_id"], row["n"], "continued") for row in clusters]
+    scores = {row["k"]: row["score"] for row in access.runs.rows(schema.k_scores, run.run_id)}
+    record = replace(run, run_id=run.run_id + 1, created_at=clock.now())
+    return Draft(record, run.run_id, load_labeller(access, run), clusters, links, scores)
+
+
+def refined(draft: Draft, layout: Layout, rows: Rows, passes: int) -> Draft:
+    model = draft.labeller
+    assert isinstance(model, NearestPrototype)
+    by_id = {cluster["cluster_id"]: cluster["center"] for cluster in draft.clusters}
+    centers = np.array([by_id[cluster_id] for cluster_id in model.cluster_ids.tolist()])
+    k = len(centers)
+    with track("Refining the centres", passes + 1) as advance:
+        sums = _sums(model, layout, rows())
+        for _ in range(passes):
+            moved = np.where(sums.n[:k, None] > 0, sums.mean[:k], centers)
+            if np.array_equal(moved, centers):
+                break
+            centers = moved
+            model = replace(model, prototypes=(centers - model.origin) * model.factors)
+            sums = _sums(model, layout, rows())
+            advance(1)
+    cores, outlying = sums[:k], sums.n[k:]
+    if not cores.n.any():
+        raise SourceError("the source has no rows near any cluster to refine the centres on")
+    metric = model.factors**2
+    clusters = cluster_rows(
+        model.cluster_ids, cores.n + outlying, outlying, replace(cores, mean=centers), metric
+    )
+    held = cores[cores.n > 0]
+    summary = Summary(
+        held.n, (held.mean - model.origin) * model.factors, (held.ssd * metric).sum(axis=1)
+    )
+    each_alone = np.arange(len(held))
+    quality = measure(
+        summary, Partition(each_alone, each_alone < 0, Model(summary.mean, each_alone, summary.n))
+    )
+    record = replace(
+        draft.record,
+        options={**draft.record.options, "passes": passes},
+        n=float(sums.n.sum()),
+        squared_error=quality.squared_error,
+        weighted_diameter=quality.weighted_diameter,
+    )
+    return replace(draft, record=record, labeller=model, clusters=clusters)
+
+
+def _sums(model: NearestPrototype, layout: Layout, batches: Iterable[Batch]) -> Features:
+    """The CF of each centre's rows, and then of each centre's outliers."""
+    k, width = model.prototypes.shape
+    total = Features(np.zeros(2 * k), np.zeros((2 * k, width)), np.zeros((2 * k, width)))
+    for batch in batches:
+        rows = only(batch, usable(layout, batch))
+        index, distances = model.nearest(rows.values)
+        groups = index + k * (distances > model.limits[index])
+        part = sums_by_cluster(rows.values, rows.weights, groups, 2 * k)
+        total = Features.concatenate([total, part]).grouped(np.tile(np.arange(2 * k), 2), 2 * k)
+    return total

@@ -1,0 +1,219 @@
+"""Keyed sources: new rows are added, changed rows move, and rows that are gone leave."""
+
+from collections.abc import Iterator
+from contextlib import closing
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from birchdb.arrays import Flags, Ints
+from birchdb.cf.features import Features
+from birchdb.errors import SourceError
+from birchdb.jobs.loading import Load, require_unique
+from birchdb.jobs.open_tree import Access, Writer
+from birchdb.jobs.reading import default_batch_size, only, usable
+from birchdb.jobs.table_source import TableSource
+from birchdb.progress import track
+from birchdb.sources.interface import Batch, Source
+from birchdb.sources.spool import Spool
+from birchdb.store import marks
+from birchdb.store.marks import KEYED_ROWS
+from birchdb.store.rows import NO_ENTRY, Keys, KeySet, RowStore, StoredRows
+from birchdb.store.transaction import Transaction
+
+
+class Sync:
+    """First `read`, while the source is open; then `apply`, which refuses before it writes."""
+
+    def __init__(self, load: Load) -> None:
+        self._load = load
+        self._absent: Spool[Keys] = Spool()
+        self._is_compared = False
+
+    def read(self, source: Source) -> None:
+        load, layout, selection = self._load, self._load.plan.layout, self._load.plan.selection
+        if not (isinstance(source, TableSource) and self._can_compare_in_sql(source)):
+            load.reading.read(source.batches(selection))
+            return
+        table = source.table
+        rows = RowStore(table.tx, load.tree.record.tree_id, layout)
+        compared = {f"f{position}": name for position, name in enumerate(selection.features)}
+        compared |= {"weight": selection.weight} if selection.weight else {}
+        chunks = table.read_differing(
+            source.fields(selection),
+            source.rows_at_once(selection),
+            rows.name,
+            selection.keys,
+            compared,
+        )
+        load.reading.read(source.batch(chunk, selection, 0) for chunk in chunks)
+        keys = KeySet(table.tx, layout, table.keys_query(selection.keys))
+        if not (table.primary_key and set(table.primary_key) <= set(selection.keys)):
+            require_unique(keys, source.name)
+        self._compare(table.tx, keys, table.count())
+
+    def _can_compare_in_sql(self, source: TableSource) -> bool:
+        """A table beside the stored rows is compared where it lies; only what differs is read."""
+        load, table = self._load, source.table
+        layout, selection = load.plan.layout, load.plan.selection
+        return (
+            load.input.store is load.tree.store
+            and load.tree.record.layout is not None
+            and layout.has_value_columns
+            and [key.is_integer for key in layout.keys]
+            == list(map(table.is_integer, selection.keys))
+            and all(table.columns[name].kind != "text" for name in selection.features)
+        )
+
+    def _compare(self, tx: Transaction, keys: KeySet, source_rows: int) -> None:
+        load = self._load
+        self._is_compared = True
+        load.require_enough_values(source_rows)
+        if load.tree.record.layout is None or load.job.verb == "insert":
+            return
+        rows = RowStore(tx, load.tree.record.tree_id, load.plan.layout)
+        absent = 0
+        for chunk in keys.absent_from(rows):
+            absent += len(chunk[0])
+            if load.report.mode == "snapshot":
+                self._absent.append(chunk)
+        if load.report.mode != "snapshot":
+            load.report.absent = absent
+            return
+        limit = 0.2 if load.options.max_delete is None else load.options.max_delete
+        if absent and absent > limit * (stored := rows.count()):
+            raise SourceError(
+                f"{load.input.name} has {source_rows:,} rows, and lacks {absent:,} of the "
+                f"{stored:,} stored ones: more than --max-delete {limit:g}. Nothing was changed. "
+                "If they are really gone, raise --max-delete"
+            )
+
+    def apply(self, *, dry_run: bool) -> None:
+        load = self._load
+        with closing(self._absent):
+            if not self._is_compared:
+                with load.tree.scratch() as tx:
+                    keys = KeySet.staged(tx, load.plan.layout, load.reading.keys())
+                    require_unique(keys, load.reading.rules.source)
+                    self._compare(tx, keys, load.reading.n_rows)
+            if dry_run:
+                self._rehearse()
+            else:
+                self._write()
+
+    def _batches(self) -> Iterator[Batch]:
+        load = self._load
+        size = load.options.batch_size or min(default_batch_size(load.plan.layout), 100_000)
+        return load.reading.batches(size)
+
+    def _write(self) -> None:
+        load = self._load
+        with load.commits() as begin, track("Adding rows", load.reading.n_rows) as advance:
+            for keys in self._absent:
+                with begin() as writer:
+                    load.tally(writer, deleted=delete_rows(writer, keys))
+            for batch in self._batches():
+                with begin() as writer:
+                    load.tally(writer, **upsert_rows(writer, batch))
+                advance(len(batch))
+            with begin() as writer:
+                writer.rows.index_by_entry()
+
+    def _rehearse(self) -> None:
+        load = self._load
+        if load.tree.record.layout is None:
+            for batch in self._batches():
+                load.append(None, batch)
+            return
+        with load.tree.reading() as access:
+            for keys in self._absent:
+                load.tally(
+                    None, deleted=int((access.rows.find(keys)[1].entry_ids != NO_ENTRY).sum())
+                )
+            for batch in self._batches():
+                load.tally(None, **_Changes(access, batch).counts)
+
+
+class _Changes:
+    """A batch, set against the stored rows that have its keys."""
+
+    def __init__(self, access: Access, batch: Batch) -> None:
+        rows = access.rows
+        keys = [key[:0] for key in batch.keys] if rows.is_empty() else batch.keys
+        positions, stored = rows.find(keys)
+        same = _equal(stored.values, batch.values[positions]).all(axis=1)
+        same &= _equal(stored.weights, 1.0 if batch.weights is None else batch.weights[positions])
+        self.outgoing = stored[~same]
+        differs, was_held = np.ones(len(batch), bool), np.zeros(len(batch), bool)
+        differs[positions[same]] = False
+        was_held[positions] = stored.entry_ids != NO_ENTRY
+        is_held = usable(access.record.shape, batch)
+        self.incoming, self.is_held = only(batch, differs), is_held[differs]
+        self.counts = {
+            "added": int((is_held & ~was_held).sum()),
+            "updated": int((is_held & was_held & differs).sum()),
+            "deleted": int((was_held & ~is_held).sum()),
+            "skipped": int((~is_held).sum()),
+        }
+
+
+def _equal(old: Any, new: Any) -> Flags:
+    return np.asarray((old == new) | ((old != old) & (new != new)), bool)
+
+
+def upsert_rows(writer: Writer, batch: Batch) -> dict[str, int]:
+    changes = _Changes(writer, batch)
+    incoming = changes.incoming
+    if len(incoming):
+        entry_ids = np.full(len(incoming), NO_ENTRY)
+        held = only(incoming, changes.is_held)
+        with writer.summary() as summary:
+            _take_out(writer, summary, changes.outgoing)
+            if len(held):
+                entry_ids[changes.is_held] = summary.insert(
+                    held.values, held.weights, want_ids=True
+                )
+        writer.rows.add(
+            incoming.keys, entry_ids, _next_stamp(writer), incoming.weights, incoming.values
+        )
+    return changes.counts
+
+
+def delete_rows(writer: Writer, keys: Keys) -> int:
+    """Returns how many rows left the summary."""
+    _, stored = writer.rows.find(keys)
+    with writer.summary() as summary:
+        _take_out(writer, summary, stored)
+    _next_stamp(writer)
+    writer.labels.delete_keys(keys)
+    writer.labels.recount(writer.record.run_id)
+    return int((stored.entry_ids != NO_ENTRY).sum())
+
+
+def _take_out(writer: Writer, summary: Any, stored: StoredRows) -> None:
+    if not len(stored.entry_ids):
+        return
+    writer.rows.delete(stored.keys)
+    held = stored[stored.entry_ids != NO_ENTRY]
+    if len(held.entry_ids):
+        imprecise = np.unique(summary.remove(held.entry_ids, held.values, held.weights))
+        if len(imprecise):
+            summary.replace(imprecise, _recomputed(writer, imprecise))
+
+
+def _recomputed(access: Access, entry_ids: Ints) -> Features:
+    """Entries summed afresh from their rows, where subtraction has lost too many digits."""
+    count, width = len(entry_ids), access.record.shape.width
+    total = Features(np.zeros(count), np.zeros((count, width)), np.zeros((count, width)))
+    for rows in access.rows.in_entries(entry_ids):
+        groups = np.concatenate([np.arange(count), np.searchsorted(entry_ids, rows.entry_ids)])
+        both = Features.concatenate([total, Features.of_points(rows.values, rows.weights)])
+        total = both.grouped(groups, count)
+    return total
+
+
+def _next_stamp(writer: Writer) -> int:
+    mark = marks.find_mark(writer.tx, writer.tree_id, KEYED_ROWS)
+    marks.save_mark(writer.tx, writer.tree_id, replace(mark, rows_done=mark.rows_done + 1))
+    return mark.rows_done + 1

@@ -1,0 +1,91 @@
+"""A table or view as a source: the store's rows, turned into batches."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import orjson
+
+from birchdb.errors import SourceError
+from birchdb.sources import cells
+from birchdb.sources.interface import Batch, Column, Selection
+from birchdb.sources.numerals import NumberStyle
+from birchdb.store.source_tables import SourceTable
+from birchdb.store.transaction import Transaction
+
+Rows = list[tuple[Any, ...]]
+
+
+class TableSource:
+    is_named = True
+
+    def __init__(self, tx: Transaction, name: str, address: str, *, baskets: bool) -> None:
+        self.table = SourceTable(tx, name, address)
+        self.name = f"table {self.table.name}"
+        self._baskets = baskets
+
+    def columns(self) -> list[Column]:
+        return [Column(c.name, c.kind, c.width, c.role) for c in self.table.columns.values()]
+
+    def batches(self, selection: Selection) -> Iterator[Batch]:
+        position = 0
+        for rows in self.table.read(self.fields(selection), self.rows_at_once(selection)):
+            yield self.batch(rows, selection, position)
+            position += len(rows)
+
+    def rows_at_once(self, selection: Selection) -> int:
+        width = sum(self.table.columns[name].width for name in selection.features)
+        return max(min(200_000 // width, 20_000), 10)
+
+    def fields(self, selection: Selection) -> list[str]:
+        """The SQL for the keys, then the features, then the weight."""
+        table = self.table
+        feature = (
+            table.items if self._baskets else table.text if selection.categorical else table.number
+        )
+        weight = [table.number(selection.weight)] if selection.weight else []
+        return [*map(table.key, selection.keys), *map(feature, selection.features), *weight]
+
+    def batch(self, rows: Rows, selection: Selection, position: int) -> Batch:
+        columns = iter(zip(*rows, strict=True))
+
+        def take(name: str, convert: Callable[[str, Sequence[Any]], Any]) -> Any:
+            try:
+                return convert(name, next(columns))
+            except cells.BadCellError as error:
+                row = f"row {position + error.position + 1:,}"
+                if selection.keys:
+                    row = f"the row with key {rows[error.position][: len(selection.keys)]!r}"
+                raise SourceError(f"{self.name}, {row}, column {name!r}: {error}") from None
+
+        keys = [take(name, self._keys) for name in selection.keys]
+        convert = self._categories if selection.categorical else self._numbers
+        values = np.column_stack([take(name, convert) for name in selection.features])
+        weights = take(selection.weight, self._numbers) if selection.weight else None
+        return Batch(values, keys, weights)
+
+    def _keys(self, name: str, values: Sequence[Any]) -> Any:
+        if set(map(type, values)) == {int}:
+            return np.array(values, np.int64)
+        return cells.objects([None if value is None else str(value) for value in values])
+
+    def _numbers(self, name: str, values: Sequence[Any]) -> Any:
+        column = self.table.columns[name]
+        if column.kind == "vector":
+            return cells.to_vectors(cells.objects(values), column.width)
+        if set(map(type, values)) <= {float, int}:
+            return np.fromiter(values, np.float64, len(values))
+        return cells.to_numbers(cells.objects(values), NumberStyle(".", ","), flags=False)
+
+    def _categories(self, name: str, values: Sequence[Any]) -> Any:
+        if not self._baskets:
+            return cells.to_categories(cells.objects(values))
+        return cells.to_baskets(cells.objects([_items(value) for value in values]))
+
+
+def _items(value: Any) -> Any:
+    """SQLite has no arrays, so a basket there is a JSON array in text."""
+    try:
+        return orjson.loads(value) if isinstance(value, str) else value
+    except orjson.JSONDecodeError:
+        return value

@@ -1,0 +1,114 @@
+"""What the verbs return. Each has `to_dict`, which is what `--json` prints."""
+
+from __future__ import annotations
+
+from dataclasses import asdict, dataclass, field
+from datetime import datetime
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from birchdb.arrays import Floats, Ints
+
+
+class Result:
+    def to_dict(self) -> dict[str, Any]:
+        return asdict(self)  # type: ignore[call-overload]
+
+
+@dataclass
+class Ingested(Result):
+    source: str
+    mode: str
+    scale: str
+    columns: list[str]
+    keys: list[str]
+    skipped_columns: dict[str, str] = field(default_factory=dict)
+    added: int = 0
+    updated: int = 0
+    deleted: int = 0
+    skipped: int = 0
+    absent: int = 0  # Stored keys that an upsert did not see, and kept.
+    late: int = 0  # Rows found too far behind a cursor to be counted.
+    missing: dict[str, int] = field(default_factory=dict)
+    dry_run: bool = False
+
+
+@dataclass
+class Labelled(Result):
+    source: str
+    run_id: int
+    labelled: int = 0
+    skipped: int = 0
+    outliers: int = 0
+
+
+@dataclass(repr=False)
+class Run(Result):
+    """One clustering. Arrays have a row for each cluster, in order of id."""
+
+    run_id: int
+    created_at: datetime
+    method: str
+    k: int
+    options: dict[str, Any]
+    n: float
+    n_entries: int
+    squared_error: float | None
+    weighted_diameter: float | None
+    silhouette: float | None
+    columns: list[str]
+    clusters: list[dict[str, Any]]
+    lineage: list[dict[str, Any]]
+    k_scores: dict[int, float]
+    is_new: bool = True  # False when `run` found nothing new and kept the last one.
+    ingested: Ingested | None = None
+    labelled: Labelled | None = None
+
+    @property
+    def cluster_ids(self) -> Ints:
+        return self._array("cluster_id")
+
+    @property
+    def centers(self) -> Floats:
+        """In the source's units. A categorical tree gives each column's most common value."""
+        return self._array("center")
+
+    @property
+    def sizes(self) -> Floats:
+        return self._array("n")
+
+    def _array(self, name: str) -> Any:
+        import numpy as np
+
+        return np.array([cluster[name] for cluster in self.clusters])
+
+    def __repr__(self) -> str:
+        return f"<Run {self.run_id}: {self.k} clusters of {self.n:,.0f} rows by {self.method}>"
+
+
+@dataclass
+class Condensed(Result):
+    entries_before: int
+    entries_after: int
+    threshold: float
+
+
+@dataclass
+class Merged(Result):
+    added: float = 0  # Weight.
+    merged: list[str] = field(default_factory=list)
+    already_merged: list[str] = field(default_factory=list)
+
+
+@dataclass
+class Maintained(Result):
+    tree: str
+    actions: list[str] = field(default_factory=list)
+    scale_drift: dict[str, float | None] = field(default_factory=dict)
+    fit_drift: float | None = None  # Squared error a row, now over at the last run.
+    faults: list[str] = field(default_factory=list)
+    dry_run: bool = False
+
+    @property
+    def ok(self) -> bool:
+        return not self.faults

@@ -1,0 +1,139 @@
+"""The trees in a database, and what is stored about each besides its pages."""
+
+import uuid
+from dataclasses import asdict, dataclass, field, fields, replace
+from typing import Any
+
+from sqlalchemy import delete, insert, select, update
+
+from birchdb import clock
+from birchdb.errors import ConflictError, InvalidValueError, NotFoundError
+from birchdb.limits import MAX_TREE_NAME_LENGTH
+from birchdb.store import schema, tree_tables, views
+from birchdb.store.layout import Layout, sql_name
+from birchdb.store.schema import trees
+from birchdb.store.transaction import Transaction
+from birchdb.tree.settings import TreeSettings
+
+_CATALOG_LOCK = 0x6269726369
+
+
+@dataclass(frozen=True)
+class TreeRecord:
+    """A row of birchdb_trees. A tree that is not stored yet has the id 0."""
+
+    name: str
+    prefix: str
+    uid: str
+    options: dict[str, Any]
+    tree_id: int = 0
+    revision: int = 0
+    layout: Layout | None = None
+    settings: TreeSettings | None = None
+    source: dict[str, Any] = field(default_factory=dict)
+    policy: dict[str, Any] = field(default_factory=dict)
+    merged: dict[str, Any] = field(default_factory=dict)
+    sample: dict[str, Any] = field(default_factory=dict)
+    aged_at: float | None = None
+    run_id: int | None = None
+    next_cluster_id: int = 0
+
+    @property
+    def shape(self) -> Layout:
+        """The layout of a tree that must have had rows."""
+        if self.layout is None:
+            raise InvalidValueError(f"tree {self.name!r} has no rows yet; ingest some first")
+        return self.layout
+
+
+def blank_record(name: str, options: dict[str, Any]) -> TreeRecord:
+    if not isinstance(name, str) or not 0 < len(name) <= MAX_TREE_NAME_LENGTH:
+        raise InvalidValueError(f"a tree's name is text of 1 to {MAX_TREE_NAME_LENGTH} characters")
+    prefix = sql_name(name)
+    if not prefix or not name.isprintable():
+        raise InvalidValueError(f"the tree name {name!r} must be printable, with a letter or digit")
+    if prefix == "birchdb" or prefix.split("_")[0] == "sqlite" or prefix.startswith("birchdb_"):
+        raise InvalidValueError(
+            f"the tree name {name!r} clashes with the tables named {prefix.split('_')[0]}_*; "
+            "choose another"
+        )
+    return TreeRecord(name, prefix, uuid.uuid4().hex, options)
+
+
+def _select(tx: Transaction, condition: Any) -> TreeRecord | None:
+    columns = [trees.c[each.name] for each in fields(TreeRecord)]
+    row = tx.execute(select(*columns).where(condition)).mappings().first()
+    if row is None:
+        return None
+    layout = row["layout"] and Layout.from_json(row["layout"])
+    settings = row["settings"] and TreeSettings(**row["settings"])
+    return TreeRecord(**{**row, "layout": layout, "settings": settings})
+
+
+def find_tree(tx: Transaction, name: str) -> TreeRecord | None:
+    return _select(tx, trees.c.name == name) if str(name).isprintable() else None
+
+
+def tree_names(tx: Transaction) -> list[str]:
+    return sorted(tx.execute(select(trees.c.name)).scalars())
+
+
+def current(tx: Transaction, record: TreeRecord, *, lock: bool = False) -> TreeRecord:
+    """The record as it now stands. `lock` takes the tree's writer lock on PostgreSQL."""
+    suffix = " FOR UPDATE" if lock and tx.is_postgres else ""
+    query = f"SELECT revision FROM birchdb_trees WHERE tree_id = ?{suffix}"
+    if tx.scalar(query, [record.tree_id]) == record.revision:
+        return record
+    fresh = _select(tx, trees.c.tree_id == record.tree_id)
+    if fresh is None:
+        raise NotFoundError(f"tree {record.name!r} has been dropped")
+    return fresh
+
+
+def lock_catalog(tx: Transaction) -> None:
+    """Keep two processes from creating the same tree at once."""
+    if tx.is_postgres:
+        tx.sql(f"SELECT pg_advisory_xact_lock({_CATALOG_LOCK})")
+
+
+def add_tree(tx: Transaction, record: TreeRecord) -> TreeRecord:
+    if twin := _select(tx, trees.c.prefix == record.prefix):
+        raise ConflictError(
+            f"trees {record.name!r} and {twin.name!r} would share the SQL names {twin.prefix}_*; "
+            "use the existing name, or choose another"
+        )
+    views.require_free_names(tx, record.prefix)
+    values = asdict(record)
+    del values["tree_id"]
+    added = insert(trees).values(**values, created_at=clock.now()).returning(trees.c.tree_id)
+    return replace(record, tree_id=tx.execute(added).scalar_one())
+
+
+def amend(tx: Transaction, record: TreeRecord, **changes: Any) -> TreeRecord:
+    """Store changed fields. The caller holds the tree's writer lock."""
+    changes = {name: value for name, value in changes.items() if value != getattr(record, name)}
+    if not changes:
+        return record
+    changes["revision"] = record.revision + 1
+    values = {
+        name: asdict(value) if isinstance(value, Layout | TreeSettings) else value
+        for name, value in changes.items()
+    }
+    tx.execute(update(trees).where(trees.c.tree_id == record.tree_id).values(values))
+    return replace(record, **changes)
+
+
+def set_layout(
+    tx: Transaction, record: TreeRecord, layout: Layout, settings: TreeSettings
+) -> TreeRecord:
+    """Give a tree its columns, with the tables and views that follow from them."""
+    tree_tables.create(tx, record.tree_id, layout)
+    views.create(tx, record.tree_id, record.prefix, record.uid, layout)
+    return amend(tx, record, layout=layout, settings=settings)
+
+
+def remove_tree(tx: Transaction, record: TreeRecord) -> None:
+    views.drop(tx, record.prefix, record.uid)
+    tree_tables.drop(tx, record.tree_id)
+    for table in (*schema.TREE_TABLES, schema.jobs, trees):
+        tx.execute(delete(table).where(table.c.tree_id == record.tree_id))

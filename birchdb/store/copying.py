@@ -1,0 +1,55 @@
+"""Copying a whole tree, within a database or to another of either kind."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from sqlalchemy import Boolean, Table, insert, select, update
+
+from birchdb import clock
+from birchdb.store import bulk, schema, tree_tables
+from birchdb.store.layout import Layout
+from birchdb.store.page_reads import copy_pages
+from birchdb.store.rows import rows_per_page
+from birchdb.store.transaction import Transaction
+
+
+def copy_tree(
+    source: Transaction, source_id: int, target: Transaction, target_id: int, layout: Layout
+) -> None:
+    """Everything but the tree's own record and its jobs. The target's tables exist, empty."""
+    if layout.is_numeric:
+        copy_pages(source, source_id, target, target_id)
+    for table in schema.TREE_TABLES:
+        query = select(table).where(table.c.tree_id == source_id).execution_options(yield_per=2000)
+        for rows in source.execute(query).mappings().partitions():
+            target.execute(insert(table), [_portable(row, target_id) for row in rows])
+    makers = [tree_tables.labels_table, tree_tables.rows_table][: 1 + layout.tracks_rows]
+    for make in makers:
+        _copy_rows(source, make(source_id, layout), target, make(target_id, layout), layout)
+
+
+def _portable(row: Mapping[Any, Any], tree_id: int) -> dict[str, Any]:
+    """SQLite keeps times in UTC without saying so, and PostgreSQL gives them in its own zone."""
+    values = {**row, "tree_id": tree_id}
+    if moment := values.get("created_at"):
+        values["created_at"] = clock.in_utc(moment)
+    return values
+
+
+def _copy_rows(
+    source: Transaction, old: Table, target: Transaction, new: Table, layout: Layout
+) -> None:
+    names = [column.name for column in old.c]
+    query = f"SELECT {', '.join(names)} FROM {old.name}"
+    for rows in source.stream(query, rows=rows_per_page(layout)):
+        columns = dict(zip(names, zip(*rows, strict=True), strict=True))
+        for column in new.c:
+            if isinstance(column.type, Boolean):
+                flags = columns[column.name]
+                columns[column.name] = tuple(None if flag is None else bool(flag) for flag in flags)
+        bulk.insert_rows(target, new, columns)
+
+
+def rename_source(tx: Transaction, tree_id: int, old: str, new: str) -> None:
+    for table in (schema.marks, schema.contents, schema.generations):
+        tx.execute(update(table).filter_by(tree_id=tree_id, source=old).values(source=new))

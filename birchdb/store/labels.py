@@ -1,0 +1,161 @@
+"""Labels, in generations: each is written unseen, and then shown by one small commit."""
+
+from collections import Counter
+from dataclasses import asdict, dataclass, field, fields, replace
+from typing import TYPE_CHECKING, Any
+
+from sqlalchemy import bindparam, delete, insert, select, update
+
+from birchdb.errors import ConflictError
+from birchdb.store import tree_tables
+from birchdb.store.layout import Layout
+from birchdb.store.schema import clusters, generations
+from birchdb.store.transaction import Transaction
+from birchdb.store.value_lists import among, listed
+
+if TYPE_CHECKING:
+    from birchdb.arrays import Flags, Floats, Ints
+
+
+@dataclass(frozen=True)
+class Generation:
+    generation: int
+    source: str
+    is_visible: bool = False
+    run_id: int | None = None
+    counts: dict[str, int] = field(default_factory=dict)  # By cluster id; "None" for skipped rows.
+    mark: dict[str, Any] = field(default_factory=dict)  # How far the source is labelled.
+
+
+class LabelStore:
+    def __init__(self, tx: Transaction, tree_id: int, layout: Layout) -> None:
+        self._tx = tx
+        self._tree_id = tree_id
+        self._layout = layout
+        self._name = f"birchdb_labels_{tree_id}"
+
+    def generations(self, *, source: str | None = None, visible: bool = True) -> list[Generation]:
+        columns = [generations.c[each.name] for each in fields(Generation)]
+        query = select(*columns).filter_by(tree_id=self._tree_id, is_visible=visible)
+        if source is not None:
+            query = query.filter_by(source=source)
+        return [
+            Generation(**row) for row in self._tx.execute(query.order_by("generation")).mappings()
+        ]
+
+    def begin(self, source: str) -> Generation:
+        query = "SELECT max(generation) FROM birchdb_generations WHERE tree_id = ?"
+        generation = Generation((self._tx.scalar(query, [self._tree_id]) or 0) + 1, source)
+        self._tx.execute(insert(generations).values(tree_id=self._tree_id, **asdict(generation)))
+        return generation
+
+    def add(
+        self,
+        generation: int,
+        keys: list[Any],
+        cluster_ids: "Ints",
+        distances: "Floats",
+        is_outlier: "Flags",
+    ) -> None:
+        """`keys` are the row numbers on a keyless tree. A skipped row has the cluster -1."""
+        import numpy as np
+
+        from birchdb.store import bulk
+
+        staged = self._staged(generation)
+        ids, counts = np.unique(cluster_ids, return_counts=True)
+        added = {
+            str(i if i >= 0 else None): n
+            for i, n in zip(ids.tolist(), counts.tolist(), strict=True)
+        }
+        self._save(replace(staged, counts=dict(Counter(staged.counts) + Counter(added))))
+        table = tree_tables.labels_table(self._tree_id, self._layout)
+        identity = dict(zip(self._layout.key_columns or ["row_number"], keys, strict=True))
+        answer = {"cluster_id": cluster_ids, "distance": distances, "is_outlier": is_outlier}
+        skipped = cluster_ids < 0
+        parts: list[Any] = [(identity | answer, slice(None))]
+        if skipped.any():
+            parts = [(identity | answer, ~skipped), (identity, skipped)]
+        for columns, rows in parts:
+            chosen = {name: values[rows] for name, values in columns.items()}
+            bulk.insert_rows(self._tx, table, {"generation": generation, **chosen})
+
+    def show(
+        self, number: int, run_id: int, mark: dict[str, Any], *, replacing: bool, may_overlap: bool
+    ) -> None:
+        """Make a generation visible, in place of its source's others or beside them."""
+        generation = replace(self._staged(number), run_id=run_id, mark=mark)
+        for older in self.generations():
+            if older.source == generation.source and (replacing or not older.counts):
+                self._save(replace(older, is_visible=False))
+                continue
+            if may_overlap:
+                keys = ", ".join(self._layout.key_columns)
+                newer = f"SELECT {keys} FROM {self._name} WHERE generation = ?"
+                older = self._delete_from(older, f"({keys}) IN ({newer})", [generation.generation])
+            if older.source == generation.source and older.mark:
+                self._save(replace(older, mark={}))
+        self._save(replace(generation, is_visible=True))
+
+    def delete_keys(self, keys: list[Any]) -> None:
+        condition, parameters = among(self._tx, self._layout.key_columns, keys)
+        for generation in self.generations() + self.generations(visible=False):
+            self._delete_from(generation, condition, parameters)
+
+    def positions_with_labels(self, keys: list[Any]) -> list[int]:
+        relation, parameters = listed(self._tx, keys)
+        same = " AND ".join(f"l.{name} = w.{name}" for name in self._layout.key_columns)
+        query = f"""SELECT w.position FROM {relation} w
+            CROSS JOIN birchdb_generations g CROSS JOIN {self._name} l
+            WHERE g.tree_id = {self._tree_id} AND g.is_visible AND l.generation = g.generation
+                AND {same} AND l.cluster_id IS NOT NULL"""
+        return [row[0] for row in self._tx.sql(query, parameters)]
+
+    def stored_counts(self) -> Counter[str]:
+        """The visible labels counted one by one, for `check`."""
+        query = f"""SELECT cluster_id, count(*) FROM {self._name} WHERE generation IN (
+                SELECT generation FROM birchdb_generations WHERE tree_id = ? AND is_visible
+            ) GROUP BY 1"""
+        return Counter({str(key): count for key, count in self._tx.sql(query, [self._tree_id])})
+
+    def totals(self) -> Counter[str]:
+        return sum((Counter(generation.counts) for generation in self.generations()), Counter())
+
+    def recount(self, run_id: int | None) -> None:
+        """Bring the run's `n_labelled` in line with the visible labels."""
+        of_run = update(clusters).filter_by(tree_id=self._tree_id, run_id=run_id)
+        self._tx.execute(of_run.values(n_labelled=0))
+        totals = [
+            {"cluster": int(cluster), "total": total}
+            for cluster, total in self.totals().items()
+            if cluster != "None"
+        ]
+        if totals:
+            of_cluster = of_run.filter_by(cluster_id=bindparam("cluster"))
+            self._tx.execute(of_cluster.values(n_labelled=bindparam("total")), totals)
+
+    def erase(self, generation: Generation) -> None:
+        self._tx.sql(f"DELETE FROM {self._name} WHERE generation = ?", [generation.generation])
+        key = {"tree_id": self._tree_id, "generation": generation.generation}
+        self._tx.execute(delete(generations).filter_by(**key))
+
+    def _staged(self, number: int) -> Generation:
+        for generation in self.generations(visible=False):
+            if generation.generation == number:
+                return generation
+        raise ConflictError("another job cleared away these labels as they were written; run again")
+
+    def _delete_from(
+        self, generation: Generation, condition: str, parameters: list[Any]
+    ) -> Generation:
+        statement = f"""DELETE FROM {self._name} WHERE generation = {generation.generation}
+            AND {condition} RETURNING cluster_id"""
+        gone = Counter(str(row[0]) for row in self._tx.sql(statement, parameters))
+        if gone:
+            generation = replace(generation, counts=dict(Counter(generation.counts) - gone))
+            self._save(generation)
+        return generation
+
+    def _save(self, generation: Generation) -> None:
+        key = {"tree_id": self._tree_id, "generation": generation.generation}
+        self._tx.execute(update(generations).filter_by(**key).values(asdict(generation)))

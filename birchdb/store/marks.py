@@ -1,0 +1,68 @@
+"""How far each append source has been read, and the contents by which it is recognised."""
+
+from dataclasses import asdict, dataclass, fields
+from typing import Any
+
+from sqlalchemy import Table, delete, insert, select
+
+from birchdb.store import schema
+from birchdb.store.transaction import Transaction
+
+# A keyed tree's rows are one source, whose `rows_done` counts the commits that changed them.
+KEYED_ROWS = "keyed rows"
+
+
+@dataclass(frozen=True)
+class Mark:
+    source: str  # The name that it first had, which labels carry.
+    path: str | None = None  # Where it was last read.
+    rows_done: int = 0
+    cursor: dict[str, Any] | None = None
+
+
+@dataclass(frozen=True)
+class Content:
+    """One edition of a source. Each later edition begins with the rows of the one before."""
+
+    source: str
+    edition: int
+    n_rows: int
+    rows_digest: str
+    is_distinctive: bool  # Too varied for another source to begin the same way by chance.
+    n_bytes: int | None = None
+    bytes_digest: str | None = None
+    open_end: dict[str, Any] | None = None  # The last row, if its line had no end yet.
+
+
+def _read(tx: Transaction, table: Table, kind: Any, tree_id: int, *conditions: Any) -> list[Any]:
+    columns = [table.c[each.name] for each in fields(kind)]
+    query = select(*columns).where(table.c.tree_id == tree_id, *conditions)
+    return [kind(*row) for row in tx.execute(query.order_by(*table.primary_key))]
+
+
+def all_marks(tx: Transaction, tree_id: int) -> list[Mark]:
+    return _read(tx, schema.marks, Mark, tree_id)
+
+
+def find_mark(tx: Transaction, tree_id: int, source: str) -> Mark:
+    found = _read(tx, schema.marks, Mark, tree_id, schema.marks.c.source == source)
+    return found[0] if found else Mark(source)
+
+
+def save_mark(tx: Transaction, tree_id: int, mark: Mark) -> None:
+    tx.sql("DELETE FROM birchdb_marks WHERE tree_id = ? AND source = ?", [tree_id, mark.source])
+    tx.execute(insert(schema.marks).values(tree_id=tree_id, **asdict(mark)))
+
+
+def all_contents(tx: Transaction, tree_id: int) -> list[Content]:
+    return _read(tx, schema.contents, Content, tree_id)
+
+
+def contents_with_bytes(tx: Transaction, tree_id: int, digest: str) -> list[Content]:
+    return _read(tx, schema.contents, Content, tree_id, schema.contents.c.bytes_digest == digest)
+
+
+def save_content(tx: Transaction, tree_id: int, content: Content) -> None:
+    key = {"tree_id": tree_id, "source": content.source, "edition": content.edition}
+    tx.execute(delete(schema.contents).filter_by(**key))
+    tx.execute(insert(schema.contents).values(tree_id=tree_id, **asdict(content)))

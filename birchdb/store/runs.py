@@ -1,0 +1,130 @@
+"""The stored runs: their clusters, lineage and scores, and the latest one's model."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import asdict, dataclass, fields
+from datetime import datetime
+from typing import Any
+
+from sqlalchemy import Table, insert, select
+
+from birchdb import clock
+from birchdb.errors import CorruptionError
+from birchdb.store import schema
+from birchdb.store.transaction import Transaction
+
+
+@dataclass(frozen=True)
+class RunRecord:
+    run_id: int
+    created_at: datetime
+    method: str
+    k: int
+    options: dict[str, Any]
+    tree_version: int
+    n: float
+    n_entries: int
+    squared_error: float | None
+    weighted_diameter: float | None
+    silhouette: float | None
+    origin: list[float]  # Scaled units are (value - origin) * factors.
+    factors: list[float]
+
+
+class RunStore:
+    def __init__(self, tx: Transaction, tree_id: int) -> None:
+        self._tx = tx
+        self._tree_id = tree_id
+
+    def record(self, run_id: int) -> RunRecord:
+        found = self.rows(schema.runs, run_id)
+        if not found:
+            raise CorruptionError(f"run {run_id} is published, but missing from birchdb_runs")
+        values = {each.name: found[0][each.name] for each in fields(RunRecord)}
+        values["created_at"] = clock.in_utc(values["created_at"])
+        return RunRecord(**values)
+
+    def rows(self, table: Table, run_id: int | None = None) -> list[dict[str, Any]]:
+        """One run's rows of a table, or every run's."""
+        query = select(*(column for column in table.c if column.name != "tree_id"))
+        query = query.where(table.c.tree_id == self._tree_id).order_by(*table.primary_key)
+        if run_id is not None:
+            query = query.where(table.c.run_id == run_id)
+        return [dict(row) for row in self._tx.execute(query).mappings()]
+
+    def columns(self, table: Table, run_id: int, names: Sequence[str]) -> list[tuple[Any, ...]]:
+        """One run's rows of a large table, as columns."""
+        order = ", ".join(column.name for column in table.primary_key)
+        query = f"""SELECT {", ".join(names)} FROM {table.name}
+            WHERE tree_id = ? AND run_id = ? ORDER BY {order}"""
+        rows = self._tx.sql(query, [self._tree_id, run_id]).fetchall()
+        return list(zip(*rows, strict=True)) or [()] * len(names)
+
+    def has_rows(self, table: Table, run_id: int) -> bool:
+        query = f"SELECT 1 FROM {table.name} WHERE tree_id = ? AND run_id = ? LIMIT 1"
+        return bool(self._tx.scalar(query, [self._tree_id, run_id]))
+
+    def members(self, run_id: int, *, forwarded: bool) -> Iterator[list[tuple[int, int, float]]]:
+        """Each entry of a run's clusters, or the one that now holds it, with cluster and weight."""
+        entry = "coalesce(f.entry_id, a.entry_id)" if forwarded else "a.entry_id"
+        query = f"""SELECT {entry}, a.cluster_id, a.n
+            FROM birchdb_assignments a
+            LEFT JOIN birchdb_forwards f ON f.tree_id = a.tree_id AND f.old_id = a.entry_id
+            WHERE a.tree_id = ? AND a.run_id = ? AND NOT a.is_outlier ORDER BY a.entry_id"""
+        return self._tx.stream(query, [self._tree_id, run_id], 100_000)
+
+    def outlier_entries(self, run_id: int) -> list[int]:
+        query = """SELECT entry_id FROM birchdb_assignments
+            WHERE tree_id = ? AND run_id = ? AND is_outlier"""
+        return [row[0] for row in self._tx.sql(query, [self._tree_id, run_id])]
+
+    def count_before(self, run_id: int) -> int:
+        query = "SELECT count(*) FROM birchdb_runs WHERE tree_id = ? AND run_id < ?"
+        return int(self._tx.scalar(query, [self._tree_id, run_id]))
+
+    def share_moved_since(self, run_id: int, *, categorical: bool) -> float:
+        """The weight that entries have gained or lost since the run, over what they had."""
+        live = (
+            "birchdb_samples WHERE" if categorical else "birchdb_entries WHERE child_id IS NULL AND"
+        )
+        query = f"""SELECT sum(abs(change)) FROM (SELECT sum(n) AS change FROM (
+                SELECT entry_id, n FROM {live} tree_id = ?
+                UNION ALL
+                SELECT coalesce(f.entry_id, a.entry_id), -a.n FROM birchdb_assignments a
+                LEFT JOIN birchdb_forwards f ON f.tree_id = a.tree_id AND f.old_id = a.entry_id
+                WHERE a.tree_id = ? AND a.run_id = ?
+            ) AS both_times GROUP BY entry_id) AS changes"""
+        moved = self._tx.scalar(query, [self._tree_id, self._tree_id, run_id])
+        query = "SELECT sum(n) FROM birchdb_assignments WHERE tree_id = ? AND run_id = ?"
+        return float(moved / (self._tx.scalar(query, [self._tree_id, run_id]) or moved))
+
+    def carry_assignments(self, old_run_id: int, run_id: int) -> None:
+        statement = "UPDATE birchdb_assignments SET run_id = ? WHERE tree_id = ? AND run_id = ?"
+        self._tx.sql(statement, [run_id, self._tree_id, old_run_id])
+
+    def add(self, record: RunRecord) -> None:
+        self.add_rows(schema.runs, record.run_id, [asdict(record)])
+
+    def add_rows(self, table: Table, run_id: int, rows: Sequence[Mapping[str, Any]]) -> None:
+        if rows:
+            key = {"tree_id": self._tree_id, "run_id": run_id}
+            self._tx.execute(insert(table), [{**row, **key} for row in rows])
+
+    def add_columns(self, table: Table, run_id: int, columns: Mapping[str, Any]) -> None:
+        from birchdb.store import bulk
+
+        step = 100_000
+        for start in range(0, len(next(iter(columns.values()))), step):
+            part = {name: values[start : start + step] for name, values in columns.items()}
+            bulk.insert_rows(self._tx, table, {"tree_id": self._tree_id, "run_id": run_id, **part})
+
+    def delete_before(self, run_id: int, tables: Sequence[Table]) -> None:
+        for table in tables:
+            statement = f"DELETE FROM {table.name} WHERE tree_id = ? AND run_id < ?"
+            self._tx.sql(statement, [self._tree_id, run_id])
+
+    def delete_spent_forwards(self) -> None:
+        """Once no keyed row needs them, only the latest run's entries need forwarding."""
+        statement = """DELETE FROM birchdb_forwards WHERE tree_id = ? AND NOT EXISTS (
+            SELECT 1 FROM birchdb_assignments a JOIN birchdb_trees t USING (tree_id, run_id)
+            WHERE a.tree_id = birchdb_forwards.tree_id AND a.entry_id = birchdb_forwards.old_id)"""
+        self._tx.sql(statement, [self._tree_id])

@@ -1,0 +1,79 @@
+"""The two tables that each tree has to itself, because its keys decide their columns."""
+
+from typing import Any
+
+from sqlalchemy import (
+    BigInteger,
+    Boolean,
+    Column,
+    Double,
+    Integer,
+    LargeBinary,
+    MetaData,
+    Table,
+    Text,
+)
+
+from birchdb.store.layout import Layout
+from birchdb.store.transaction import Transaction
+
+# Keys are only ever compared for equality, which is quickest byte by byte.
+_KEY_TEXT = Text().with_variant(Text(collation="C"), "postgresql")
+
+
+def key_columns(layout: Layout, *, primary_key: bool = True) -> list[Column[Any]]:
+    return [
+        Column(
+            name,
+            BigInteger if key.is_integer else _KEY_TEXT,
+            primary_key=primary_key,
+            autoincrement=False,
+        )
+        for name, key in zip(layout.key_columns, layout.keys, strict=True)
+    ]
+
+
+def value_columns(layout: Layout) -> list[str]:
+    if layout.has_value_columns:
+        return [f"f{position}" for position in range(layout.width)]
+    return ["packed"]
+
+
+def labels_table(tree_id: int, layout: Layout) -> Table:
+    return Table(
+        f"birchdb_labels_{tree_id}",
+        MetaData(),
+        Column("generation", Integer, primary_key=True),
+        *(key_columns(layout) or [Column("row_number", BigInteger, primary_key=True)]),
+        Column("cluster_id", Integer),
+        Column("distance", Double),
+        Column("is_outlier", Boolean),
+        sqlite_with_rowid=False,
+    )
+
+
+def rows_table(tree_id: int, layout: Layout) -> Table:
+    """Each keyed row as it was last read, so that it can be subtracted exactly."""
+    value_type = Double if layout.has_value_columns else LargeBinary
+    return Table(
+        f"birchdb_rows_{tree_id}",
+        MetaData(),
+        *key_columns(layout),
+        Column("entry_id", BigInteger, nullable=False),
+        Column("stamp", BigInteger, nullable=False),
+        Column("weight", Double),
+        *(Column(name, value_type) for name in value_columns(layout)),
+        # SQLite keeps large rows better apart from their key's index.
+        sqlite_with_rowid=not layout.has_value_columns,
+    )
+
+
+def create(tx: Transaction, tree_id: int, layout: Layout) -> None:
+    labels_table(tree_id, layout).create(tx.connection)
+    if layout.tracks_rows:
+        rows_table(tree_id, layout).create(tx.connection)
+
+
+def drop(tx: Transaction, tree_id: int) -> None:
+    tx.sql(f"DROP TABLE IF EXISTS birchdb_labels_{tree_id}")
+    tx.sql(f"DROP TABLE IF EXISTS birchdb_rows_{tree_id}")
