@@ -2,10 +2,13 @@ import os
 import uuid
 import warnings
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from sqlalchemy import make_url
 
+import birchdb
+from birchdb.cli.main import execute
 from tests.postgres_server import PostgresServer, find_binaries
 
 
@@ -50,3 +53,23 @@ def database_url(request, tmp_path):
     if request.param == "sqlite":
         return str(tmp_path / "test.db")
     return request.getfixturevalue("postgres_url")
+
+
+@pytest.fixture
+def db(database_url):
+    """An open database. Every tree that a test leaves in it must pass `check`."""
+    with birchdb.connect(database_url) as database:
+        yield database
+        assert not any(database.tree(name).check() for name in database.trees())
+
+
+@pytest.fixture
+def cli(capsys):
+    """Run a command line in this process, and return its exit code, output and messages."""
+
+    def run(*arguments):
+        capsys.readouterr()
+        code = execute([str(argument) for argument in arguments])
+        return SimpleNamespace(code=code, **capsys.readouterr()._asdict())
+
+    return run
