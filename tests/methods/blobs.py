@@ -1,6 +1,8 @@
-"""Normal clusters with known labels."""
+"""Normal clusters with known labels, and scikit-learn's answer to compare with."""
 
 import numpy as np
+from sklearn.cluster import KMeans
+from threadpoolctl import threadpool_limits
 
 GRID = 20.0 * np.array([(column, row) for column in range(5) for row in range(2)])
 
@@ -12,3 +14,8 @@ def around(centers, count, random, spread=1):
 
 def same_partition(a, b):
     return len(set(zip(a, b, strict=True))) == len(set(a)) == len(set(b))
+
+
+def reference_kmeans(rows, k, weights=None, **options):
+    with threadpool_limits(1):  # Its threads spin for seconds on a busy machine.
+        return KMeans(k, random_state=0, **options).fit(rows, sample_weight=weights)

@@ -4,7 +4,6 @@ from itertools import product
 import numpy as np
 import pytest
 from scipy.spatial.distance import cdist
-from sklearn.cluster import KMeans
 
 from birchdb.errors import InvalidValueError
 from birchdb.methods.interface import Request, Summary
@@ -12,7 +11,7 @@ from birchdb.methods.kmeans import cluster
 from birchdb.methods.kmeans_lloyd import Solution
 from birchdb.methods.kmeans_search import improve
 from birchdb.methods.quality import measure
-from tests.methods.blobs import GRID, around, same_partition
+from tests.methods.blobs import GRID, around, reference_kmeans, same_partition
 from tests.methods.cases import P, groups, points
 
 
@@ -43,14 +42,14 @@ def test_it_does_as_well_as_a_start_from_the_true_centres(k, width, box):
     rows, _ = around(centers, 3000, random)
     found = cluster(points(rows), Request(k=k)).model.prototypes
     error = cdist(rows, found, "sqeuclidean").min(axis=1).sum()
-    assert error <= 1.005 * KMeans(k, init=centers, n_init=1).fit(rows).inertia_
+    assert error <= 1.005 * reference_kmeans(rows, k, init=centers).inertia_
 
 
 def test_the_bounds_change_nothing_in_lloyds_iteration():
     random = np.random.default_rng(0)
     rows, weights = random.random((3000, 3)), random.uniform(1, 9, 3000)
     ours = Solution.around(points(rows, weights), rows[:40]).settle(0, 300)
-    plain = KMeans(40, init=rows[:40], n_init=1, tol=0).fit(rows, sample_weight=weights)
+    plain = reference_kmeans(rows, 40, weights, init=rows[:40], tol=0)
     assert (ours.labels == plain.labels_).all()
     assert ours.error == pytest.approx(plain.inertia_)
 
