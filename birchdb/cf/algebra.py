@@ -35,7 +35,7 @@ class Rule(NamedTuple):
     threshold_squared: float
 
 
-@subroutine(_nrt=False)
+@subroutine(_nrt=False, forceinline=True)
 def gap_squared(a: Pointer, b: Pointer, metric: Pointer, width: int) -> float:
     """Between two centres."""
     sums = zero_doubles()
@@ -45,7 +45,7 @@ def gap_squared(a: Pointer, b: Pointer, metric: Pointer, width: int) -> float:
     return total(sums)
 
 
-@subroutine(_nrt=False)
+@subroutine(_nrt=False, forceinline=True)
 def scatter(cell: Pointer, metric: Pointer, width: int) -> float:
     """The squared deviations, summed over the columns."""
     sums = zero_doubles()
@@ -54,13 +54,13 @@ def scatter(cell: Pointer, metric: Pointer, width: int) -> float:
     return total(sums)
 
 
-@subroutine(_nrt=False)
+@subroutine(_nrt=False, forceinline=True)
 def diameter_squared(weight: float, scatter: float) -> float:
     """Below a weight of 2, as ageing leaves it, a CF is measured as a pair."""
     return 2.0 * scatter / (weight - 1.0) if weight > 2.0 else 4.0 * scatter / weight
 
 
-@subroutine(_nrt=False)
+@subroutine(_nrt=False, forceinline=True)
 def distance_from_parts(
     kind: int, gap: float, n_a: float, scatter_a: float, n_b: float, scatter_b: float
 ) -> float:
@@ -87,7 +87,7 @@ def distance(a: Pointer, b: Pointer, kind: int, metric: Pointer, width: int) -> 
     return distance_from_parts(kind, gap, a[WEIGHT], scatter_a, b[WEIGHT], scatter_b)
 
 
-@subroutine(_nrt=False)
+@subroutine(_nrt=False, forceinline=True)
 def extent_squared(absorb: int, gap: float, weight: float, scatter: float) -> float:
     """What the threshold bounds, for the union of two CFs whose centres are `gap` apart."""
     if absorb == CENTROID:

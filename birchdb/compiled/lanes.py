@@ -10,14 +10,17 @@ from collections.abc import Callable
 from typing import Any
 
 from llvmlite import ir
+from numba import extending
 from numba.core import cgutils, types
-from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
+from numba.extending import lower_builtin, models, register_model, type_callable
 
 DOUBLES = 8
 SINGLES = 32
 
 Pointer = Any
 Vector = Any
+
+intrinsic: Any = extending.intrinsic  # Its stubs count the typing context as an argument.
 
 _INT = ir.IntType(32)
 
@@ -56,12 +59,18 @@ def _call(builder: Any, name: str, vector: Any, returns: Any, arguments: list[An
     return builder.call(cgutils.get_or_insert_function(builder.module, signature, name), arguments)
 
 
+def _keep_loops_as_written(builder: Any) -> None:
+    """LLVM's unrolling would slow the short loops, and take longer to compile."""
+    builder.function.attributes.add("optsize")
+
+
 def _mask(builder: Any, start: Any, stop: Any) -> Any:
     remaining = _broadcast(builder, builder.trunc(builder.sub(stop, start), _INT), DOUBLES)
     return builder.icmp_signed("<", _numbers(range(DOUBLES)), remaining)
 
 
 def _place(context: Any, builder: Any, pointer_type: Any, args: Any, count: int) -> tuple[Any, Any]:
+    _keep_loops_as_written(builder)
     vector = ir.VectorType(context.get_value_type(pointer_type.dtype), count)
     return vector, builder.bitcast(builder.gep(args[0], [args[1]]), vector.as_pointer())
 
@@ -79,6 +88,7 @@ def row_at(_: Any, matrix: Any, row: Any) -> Any:
     """A pointer to `matrix[row]`, of a C-contiguous array."""
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        _keep_loops_as_written(builder)
         array = context.make_array(matrix)(context, builder, args[0])
         offset = args[1]
         for length in cgutils.unpack_tuple(builder, array.shape)[1:]:
@@ -92,6 +102,19 @@ def row_at(_: Any, matrix: Any, row: Any) -> Any:
 def past(_: Any, pointer: Any, count: Any) -> Any:
     """The pointer, moved on by `count` values."""
     return pointer(pointer, types.intp), lambda _, builder, __, args: builder.gep(args[0], args[1:])
+
+
+@intrinsic
+def prefetch(_: Any, pointer: Any, index: Any) -> Any:
+    """Start to bring `pointer[index]` into the processor's cache."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        place = builder.bitcast(builder.gep(args[0], args[1:]), cgutils.voidptr_t)
+        kind = ir.FunctionType(ir.VoidType(), [place.type, _INT, _INT, _INT])
+        function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
+        builder.call(function, [place, _INT(0), _INT(3), _INT(1)])
+
+    return types.none(pointer, types.intp), generate
 
 
 @intrinsic
@@ -160,13 +183,13 @@ def magnitude(_: Any, values: Any) -> Any:
 
 
 @intrinsic
-def multiply_add(_: Any, left: Any, right: Any, addend: Any) -> Any:
-    """`left * right + addend`, in one step on machines that have it."""
+def add_square(_: Any, sums: Any, values: Any) -> Any:
+    """`sums + values * values`, in one step on machines that have it."""
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        return _call(builder, "llvm.fmuladd.{}", args[0].type, args[0].type, list(args))
+        return _call(builder, "llvm.fmuladd.{}", args[0].type, args[0].type, [args[1], *args[::-1]])
 
-    return left(left, left, left), generate
+    return sums(sums, sums), generate
 
 
 @intrinsic

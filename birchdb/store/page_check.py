@@ -71,7 +71,7 @@ class _Check:
     def _more(self) -> Iterator[tuple[str, int]]:
         return ((self._faults[kind][0], n) for kind, n in self._unlisted.items() if n)
 
-    def _report(self, template: str, is_faulty: Flags, *details: Any) -> None:
+    def _report(self, template: str, is_faulty: Any, *details: Any) -> None:
         places = np.flatnonzero(is_faulty)
         listed = self._faults.setdefault(template, [])
         shown = places[: _MOST_OF_A_KIND - len(listed)]
@@ -154,7 +154,7 @@ class _Check:
             is_equal = _are_close(features_of(claims), features_of(sums))
             is_equal &= np.isclose(claims[:, ROWS], sums[:, ROWS], rtol=_TOLERANCE, atol=0)
             self._report(
-                "node {}'s entry for node {} is not the sum of that node (weight {:.12g} for {:.12g})",
+                "node {}'s entry for node {} is not that node's sum (weight {:.12g} for {:.12g})",
                 (parents > 0) & ~is_equal & ~self._is_unreadable[part],
                 *(self._ids[parents], self._ids[part], claims[:, WEIGHT], sums[:, WEIGHT]),
             )

@@ -31,9 +31,9 @@ class Batch(NamedTuple):
 
 
 @kernel(_nrt=False)
-def _is_in_range(points: Any) -> bool:
-    values, outside = row_at(points, 0), 0
-    for i in range(points.size):
+def _is_in_range(values: Any) -> bool:
+    outside = 0
+    for i in range(len(values)):
         outside += not abs(values[i]) <= MAX_MAGNITUDE
     return outside == 0
 
@@ -73,10 +73,10 @@ def _require_width(matrix: Any, n_features: int) -> None:
 def checked_batch(points: Any, weights: Any, n_features: int, *, want_ids: bool = False) -> Batch:
     points = np.asarray(points)
     _require_width(points, n_features)
-    points = _read_only(np.require(points, "f4" if points.dtype == "f4" else "f8", "CA"))
+    points = _read_only(np.require(points, "f4" if points.dtype == "f4" else "f8", ["C", "A"]))
 
     def check(start: int, stop: int) -> int | None:
-        return None if _is_in_range(points[start:stop]) else start
+        return None if _is_in_range(points[start:stop].ravel()) else start
 
     for start in map_ranges(check, len(points), step := _rows_per_task(points)):
         if start is not None:
@@ -84,7 +84,7 @@ def checked_batch(points: Any, weights: Any, n_features: int, *, want_ids: bool 
     if weights is None:
         weights = np.empty(0)
     else:
-        weights = np.require(weights, np.float64, "CA")
+        weights = np.require(weights, np.float64, ["C", "A"])
         if weights.shape != (len(points),):
             raise InvalidValueError(f"{len(points)} rows cannot take {weights.size} weights")
         _refuse_outside(weights, np.nextafter(0, 1), MAX_WEIGHT)

@@ -12,16 +12,24 @@ from birchdb.arrays import Floats, Ints
 from birchdb.cf.algebra import Rule, absorb, fits
 from birchdb.cf.cells import ID
 from birchdb.compiled.jit import kernel
-from birchdb.compiled.lanes import DOUBLES, past, row_at
+from birchdb.compiled.lanes import past, row_at
 from birchdb.compiled.threads import map_in_threads, map_ranges
 from birchdb.tree import layout
 from birchdb.tree.batches import Batch
-from birchdb.tree.guides import Singles, blank_guides, closest_slot, draw_guide
+from birchdb.tree.guides import (
+    MOST_IN_FLIGHT,
+    QUAD,
+    Singles,
+    blank_guides,
+    blank_local,
+    draw_guide,
+    find_closest,
+    rows_in_flight,
+)
 from birchdb.tree.layout import COUNT, DIRTY, LEVEL, NODE, Arrays
 from birchdb.tree.pages import Pages, slots_of
 from birchdb.tree.splitting import summarise
 
-_TILE = 16  # Rows that take each step together, so that their work overlaps in the processor.
 _VALUES_PER_TASK = 2**18
 _ROW_OVERHEAD = 16  # A row's fixed cost, in values.
 
@@ -50,29 +58,48 @@ def _route(
     points: Any,
     rows: Ints,
     reached: Ints,
+    steps: int,
     guide_of: Ints,
     guides: Singles,
     references: Floats,
     local: Singles,
+    scratch: Ints,
 ) -> None:
     """Move each row down from the node that it has `reached`, for as long as there are guides."""
-    at, frame_of, length = row_at(reached, 0), row_at(tree.frame_of, 0), tree.cells.shape[1]
-    for first in range(0, len(rows), _TILE):
-        last = first + _TILE if first + _TILE < len(rows) else len(rows)
-        for _ in range(tree.head[layout.HEIGHT] - 1):
-            for i in range(first, last):
-                guide = row_at(guide_of, 0)[at[i]]
-                if guide >= 0:
-                    frame = frame_of[at[i]]
-                    slot = closest_slot(
-                        row_at(guides, guide),
-                        row_at(references, guide),
-                        row_at(tree.nodes, frame)[COUNT],
-                        row_at(points, row_at(rows, 0)[i]),
-                        row_at(local, 0),
-                        rule,
-                    )
-                    at[i] = -int(row_at(tree.cells, frame * tree.stride)[slot * length + ID])
+    at, guide_for, length = row_at(reached, 0), row_at(guide_of, 0), tree.cells.shape[1]
+    ends, places, dealt = row_at(scratch, 0), row_at(scratch, 1), row_at(scratch, 2)
+    slots = row_at(scratch, 3)
+    for _ in range(steps):
+        # Sort by guide, which counts from 1: the rows that have none come first, and stay put.
+        for guide in range(len(guides) + 2):
+            ends[guide] = 0
+        for i in range(len(rows)):
+            ends[guide_for[at[i]] + 1] += 1
+        for guide in range(len(guides)):
+            ends[guide + 1] += ends[guide]
+        for i in range(len(rows)):
+            cursor = past(ends, guide_for[at[i]])
+            places[cursor[0]], dealt[cursor[0]] = i, row_at(rows, 0)[i]
+            cursor[0] += 1
+        for guide in range(len(guides)):
+            start, stop = ends[guide], ends[guide + 1]
+            if start < stop:
+                frame = row_at(tree.frame_of, 0)[at[places[start]]]
+                page, count = row_at(tree.cells, frame * tree.stride), tree.nodes[frame, COUNT]
+                find_closest(
+                    row_at(guides, guide),
+                    row_at(references, guide),
+                    count,
+                    points,
+                    past(dealt, start),
+                    stop - start,
+                    len(rows) - start,
+                    rule,
+                    row_at(local, 0),
+                    slots,
+                )
+                for i in range(stop - start):
+                    at[places[start + i]] = -int(page[slots[i] * length + ID])
 
 
 @kernel(_nrt=False)
@@ -103,19 +130,27 @@ def _absorb_in_leaves(
     width, length = rule.metric.shape[1], tree.cells.shape[1]
     guide, reference = row_at(guides, 0), row_at(references, 0)
     rows, closest = row_at(dealt, 0), row_at(slots, 0)
+    tile, end = rows_in_flight(width), bounds[len(frames)]
     for leaf in range(len(frames)):
         node = row_at(tree.nodes, frames[leaf])
         page, count = row_at(tree.cells, frames[leaf] * tree.stride), node[COUNT]
         draw_guide(guide, reference, page, count, rule, usual_weight)
         start, stop = bounds[leaf], bounds[leaf + 1]
         kept = start
-        for first in range(start, stop, _TILE):
-            last = first + _TILE if first + _TILE < stop else stop
-            for i in range(first, last):
-                point = row_at(batch.points, rows[i])
-                closest[i - first] = closest_slot(
-                    guide, reference, count, point, row_at(local, 0), rule
-                )
+        for first in range(start, stop, tile):
+            last = first + tile if first + tile < stop else stop
+            find_closest(
+                guide,
+                reference,
+                count,
+                batch.points,
+                past(rows, first),
+                last - first,
+                end - first,
+                rule,
+                row_at(local, 0),
+                closest,
+            )
             for i in range(first, last):
                 row, entry = rows[i], past(page, closest[i - first] * length)
                 point = row_at(batch.points, row)
@@ -203,7 +238,7 @@ class Block:
             return reached
         inner = np.flatnonzero(pages.nodes[:, LEVEL] > 0)
         if self._holds_every_inner_page(inner) and len(inner) <= len(reached):
-            self._route_through(inner, self._rows, reached)
+            self._route_through(inner, self._rows, reached, head[layout.HEIGHT] - 1)
             return reached
         for level in range(head[layout.HEIGHT] - 1, 0, -1):
             order = np.argsort(reached, kind="stable")
@@ -213,7 +248,7 @@ class Block:
                 frames = pages.load(node_ids[group], level)
                 chosen = order[bounds[group.start] : bounds[group.start + len(frames)]]
                 moved = reached[chosen]
-                self._route_through(frames, self._rows[chosen], moved)
+                self._route_through(frames, self._rows[chosen], moved, 1)
                 reached[chosen] = moved
         return reached
 
@@ -221,22 +256,19 @@ class Block:
         nodes = self._pages.nodes
         return bool(nodes[inner, COUNT].sum() + 1 == self._pages.head[layout.NODE_COUNT])
 
-    def _local(self) -> Singles:
-        return np.empty(self._width + 4 * DOUBLES, np.float32)
-
-    def _route_through(self, frames: Ints, rows: Ints, reached: Ints) -> None:
+    def _route_through(self, frames: Ints, rows: Ints, reached: Ints, steps: int) -> None:
         pages, rule = self._pages, self._rule
         tree, points = pages.arrays, self._batch.points
         guides, references = blank_guides(len(frames), pages.stride, self._width)
         _draw_guides(tree, rule, frames, self._usual_weight, guides, references, self._parent_of)
-        guide_of = np.full(len(self._parent_of), -1)
-        guide_of[pages.nodes[frames, NODE]] = np.arange(len(frames))
+        guide_of = np.zeros_like(self._parent_of)
+        guide_of[pages.nodes[frames, NODE]] = 1 + np.arange(len(frames))
+        atlas = guide_of, guides, references
 
         def work(start: int, stop: int) -> None:
-            part, local = slice(start, stop), self._local()
-            _route(
-                tree, rule, points, rows[part], reached[part], guide_of, guides, references, local
-            )
+            part, room = slice(start, stop), max(stop - start, len(frames)) + QUAD
+            scratch = blank_local(self._width), np.empty((4, room), np.int64)
+            _route(tree, rule, points, rows[part], reached[part], steps, *atlas, *scratch)
 
         map_ranges(work, len(rows), _rows_per_task(self._width))
 
@@ -257,8 +289,8 @@ class Block:
                 rejected[start:stop],
                 self._usual_weight,
                 *blank_guides(1, tree.stride, self._width),
-                self._local(),
-                np.empty(_TILE, np.int64),
+                blank_local(self._width),
+                np.empty(MOST_IN_FLIGHT, np.int64),
             )
 
         map_in_threads(work, range(len(cuts) - 1))

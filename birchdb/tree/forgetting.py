@@ -110,7 +110,8 @@ def _joined_with_neighbours(pools: Floats, rule: Rule, needy: Ints) -> Ints:
     map_ranges(
         lambda a, b: _find_neighbours(pools, rule, needy[a:b], neighbours[a:b]), len(needy), step
     )
-    leader, joined = np.arange(len(pools)), set()
+    leader = np.arange(len(pools))
+    joined: set[int] = set()
     for pool, neighbour in zip(needy.tolist(), neighbours.tolist(), strict=True):
         if pool not in joined:
             leader[pool] = leader[neighbour]

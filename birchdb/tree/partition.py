@@ -16,7 +16,7 @@ _STACK = 128
 _VALUES_PER_TASK = 2**20
 
 
-@subroutine(_nrt=False)
+@subroutine(_nrt=False, forceinline=True)
 def _along(point: Pointer, origin: Pointer, direction: Pointer, width: int) -> float:
     sums = zero_doubles()
     for j in range(0, width, DOUBLES):
@@ -24,7 +24,7 @@ def _along(point: Pointer, origin: Pointer, direction: Pointer, width: int) -> f
     return total(sums)
 
 
-@subroutine(_nrt=False)
+@subroutine(_nrt=False, forceinline=True)
 def _add_offset(sums: Pointer, point: Pointer, origin: Pointer, factor: float, width: int) -> None:
     for j in range(0, width, DOUBLES):
         offset = load(point, j, width) - load(origin, j, width)

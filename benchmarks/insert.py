@@ -1,0 +1,174 @@
+"""Durable inserts beside the in-memory Rust packages: python -m benchmarks.insert --help"""
+
+import argparse
+import itertools
+import tempfile
+import uuid
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import betula_cluster
+import betulars
+import numpy as np
+
+import birchdb
+from benchmarks.harness import STREAMS, stream, take_turns
+
+BUDGET = 5000
+SHAPES = ((2_000_000, 2), (2_000_000, 16), (500_000, 128), (200_000, 384))
+DTYPES = ("float64", "float32")
+
+
+class Result(NamedTuple):
+    work: str
+    seconds: float
+    peer: str
+    peer_seconds: float
+    times_faster: float
+    error_ratio: float | None = None  # The summary's squared error, over the peer's.
+
+    def __str__(self) -> str:
+        error = "" if self.error_ratio is None else f", {self.error_ratio:.2f} times its error"
+        return (
+            f"{self.work:<40}{self.seconds * 1e3:9.2f} ms {self.times_faster:6.1f}x "
+            f"{self.peer} ({self.peer_seconds * 1e3:.1f} ms){error}"
+        )
+
+
+@contextmanager
+def _places(url: str | None) -> Iterator[tuple[Any, Path]]:
+    """A function that gives a database and an unused tree name, and a folder for the peer."""
+    used = []
+    with tempfile.TemporaryDirectory() as folder:
+
+        def place() -> tuple[str, str]:
+            name = f"benchmark_{uuid.uuid4().hex[:8]}"
+            used.append(name)
+            return url or str(Path(folder, f"{name}.db")), name
+
+        try:
+            yield place, Path(folder)
+        finally:
+            for name in used if url else ():
+                with birchdb.connect(url) as db:
+                    db.tree(name).drop()
+
+
+def _betula(budget: int = BUDGET) -> Any:
+    """Its quickest kind of feature. `partial_fit` builds the tree and clusters nothing."""
+    return betula_cluster.Betula(feature="spherical", method="kmeans", max_leaves=budget)
+
+
+def _squared_error(name: str, model: Any) -> float:
+    if name == "betulars":
+        return sum(entry.ssd for entry in model.leaf_clusters)
+    return float(np.dot(model.microcluster_weights_, np.square(model.microcluster_radii_)))
+
+
+def bulk_insert(points: np.ndarray, work: str, url: str | None = None, rounds: int = 3) -> Result:
+    """Insert and commit into a new tree. The database is made before the clock starts."""
+    as_float64 = points.astype(np.float64, copy=False)  # All that betulars takes.
+    with _places(url) as (place, _):
+        addresses = [place() for _ in range(rounds + 1)]
+        databases = [birchdb.connect(address) for address, _ in addresses]
+        trees = [
+            db.create_tree(name, max_entries=BUDGET)
+            for db, (_, name) in zip(databases, addresses, strict=True)
+        ]
+        trees[0].insert(points[: 8 * BUDGET])  # Loads the compiled code.
+        unused = iter(trees[1:])
+        timings = take_turns(
+            {
+                "birchdb": lambda: next(unused).insert(points),
+                "betulars": lambda: betulars.Betula(as_float64, maxleaves=BUDGET),
+                "betula-cluster": lambda: _betula().partial_fit(points),
+            },
+            rounds,
+        )
+        error = trees[-1].entries().ssd.sum()
+        for db in databases:
+            db.close()
+    ours = timings.pop("birchdb")
+    name, peer = min(timings.items(), key=lambda item: item[1].median)
+    ratio = error / _squared_error(name, peer.result)
+    return Result(work, ours.median, name, peer.median, ours.times_faster_than(peer), ratio)
+
+
+def bulk_inserts(
+    url: str | None = None,
+    rounds: int = 3,
+    shapes: Sequence[tuple[int, int]] = SHAPES,
+    streams: Sequence[str] = STREAMS,
+    dtypes: Sequence[str] = DTYPES,
+) -> Iterator[Result]:
+    for (rows, features), kind, dtype in itertools.product(shapes, streams, dtypes):
+        work = f"{rows:,} x {features} {kind} {dtype}"
+        yield bulk_insert(stream(kind, rows, features, dtype), work, url, rounds)
+
+
+def _against_saving(work: str, ours: Any, theirs: Any, rounds: int) -> Result:
+    ours(), theirs()
+    mine, peer = take_turns({"birchdb": ours, "peer": theirs}, rounds).values()
+    return Result(work, mine.median, "betula-cluster", peer.median, mine.times_faster_than(peer))
+
+
+def open_and_insert(url: str | None = None, rounds: int = 7, entries: int = 200_000) -> Result:
+    """Open a large tree, insert 100 rows and commit, against loading, fitting and saving."""
+    points = stream("blobs", entries + 100 * (rounds + 1), 16)
+    known, new = points[:entries], np.split(points[entries:], rounds + 1)
+    with _places(url) as (place, folder):
+        (address, name), file = place(), str(folder / "peer")
+        with birchdb.connect(address) as db:
+            db.create_tree(name, max_entries=2 * entries).insert(known)
+        _betula(2 * entries).partial_fit(known).save(file)
+        our_rows, their_rows = iter(new), iter(new)
+
+        def ours() -> None:
+            with birchdb.connect(address) as db:
+                db.tree(name).insert(next(our_rows))
+
+        def theirs() -> None:
+            betula_cluster.Betula.load(file).partial_fit(next(their_rows)).save(file)
+
+        return _against_saving(f"open {entries:,} entries, add 100 rows", ours, theirs, rounds)
+
+
+def one_row_insert(url: str | None = None, rounds: int = 101) -> Result:
+    """One durable row into an open tree, against fitting it and saving."""
+    points = stream("blobs", 200_000 + rounds + 1, 16)
+    known, new = points[:200_000], points[200_000:, None]
+    with _places(url) as (place, folder):
+        (address, name), file = place(), str(folder / "peer")
+        with birchdb.connect(address) as db:
+            tree, peer = db.create_tree(name, max_entries=BUDGET), _betula().partial_fit(known)
+            tree.insert(known)
+            our_rows, their_rows = iter(new), iter(new)
+            return _against_saving(
+                f"one row into {BUDGET:,} entries",
+                lambda: tree.insert(next(our_rows)),
+                lambda: peer.partial_fit(next(their_rows)).save(file),
+                rounds,
+            )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--url", help="a PostgreSQL database; new SQLite files by default")
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--features", type=int, nargs="*", default=[shape[1] for shape in SHAPES])
+    parser.add_argument("--streams", nargs="+", choices=STREAMS, default=STREAMS)
+    parser.add_argument("--dtypes", nargs="+", choices=DTYPES, default=DTYPES)
+    parser.add_argument("--bulk-only", action="store_true")
+    args = parser.parse_args()
+    shapes = [shape for shape in SHAPES if shape[1] in args.features]
+    for result in bulk_inserts(args.url, args.rounds, shapes, args.streams, args.dtypes):
+        print(result, flush=True)
+    if not args.bulk_only:
+        print(open_and_insert(args.url), flush=True)
+        print(one_row_insert(args.url))
+
+
+if __name__ == "__main__":
+    main()
