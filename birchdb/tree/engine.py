@@ -1,5 +1,6 @@
 """The CF-tree. It lives in memory, unless a pager gives it stored pages to work on."""
 
+import pickle
 from collections.abc import Callable
 from typing import Any
 
@@ -8,6 +9,7 @@ import numpy as np
 from birchdb.arrays import Floats, Ints
 from birchdb.cf.algebra import summed, total_of
 from birchdb.cf.cells import (
+    CHANGED,
     ERROR,
     ID,
     ROWS,
@@ -42,6 +44,13 @@ class CFTree:
         self.summary = Summary(settings, cache_bytes)
         self.scale_frozen = False
         self.scale_basis: Floats | None = None  # The variances when the metric was last derived.
+
+    def __getstate__(self) -> bytes:
+        """In one piece, or joblib and Dask would hand the kernels read-only or shared arrays."""
+        return pickle.dumps(vars(self))
+
+    def __setstate__(self, state: bytes) -> None:
+        vars(self).update(pickle.loads(state))
 
     @property
     def n(self) -> float:
@@ -165,7 +174,8 @@ class CFTree:
         summary.forwards.record(ids[is_pooled], heirs[is_pooled])
         results[is_pooled, ROWS] = 0
         results[:, ID] = ids
-        changed = np.flatnonzero((results[:, :ERROR] != entries[:, :ERROR]).any(axis=1))
+        results[:, CHANGED] = entries[:, CHANGED]
+        changed = np.flatnonzero((results != entries).any(axis=1))
         summary.edit(ids[changed], lambda cells, places: results[changed[places]])
 
     def age(self, factor: float) -> None:
