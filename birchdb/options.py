@@ -253,7 +253,15 @@ class LabelOptions(Options):
     )
 
 
-INGEST_OPTIONS = (ReadingOptions, ColumnOptions, IngestOptions, TreeOptions)
+@dataclass(frozen=True)
+class WorkerOptions(Options):
+    title = "Dask"
+    scheduler: str | None = _option(
+        str, "ADDRESS", "Work on Parquet partitions at this Dask scheduler, or here with 'local'."
+    )
+
+
+INGEST_OPTIONS = (ReadingOptions, WorkerOptions, ColumnOptions, IngestOptions, TreeOptions)
 RUN_OPTIONS = (*INGEST_OPTIONS, ClusterOptions, LabelOptions)
 
 

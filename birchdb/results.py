@@ -7,7 +7,7 @@ from datetime import datetime
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from birchdb.arrays import Floats, Ints
+    from birchdb.arrays import Flags, Floats, Ints
 
 
 class Result:
@@ -40,6 +40,12 @@ class Labelled(Result):
     labelled: int = 0
     skipped: int = 0
     outliers: int = 0
+
+    def count(self, cluster_ids: Ints, is_outlier: Flags) -> None:
+        skipped = int((cluster_ids < 0).sum())
+        self.skipped += skipped
+        self.labelled += len(cluster_ids) - skipped
+        self.outliers += int(is_outlier.sum())
 
 
 @dataclass(repr=False)

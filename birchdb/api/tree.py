@@ -5,15 +5,17 @@ from __future__ import annotations
 import os
 from collections.abc import Iterator
 from contextlib import ExitStack, closing
+from dataclasses import replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from birchdb.errors import InvalidValueError
 from birchdb.jobs import run as runs
+from birchdb.jobs.feeds import feeding
 from birchdb.jobs.info import describe
-from birchdb.jobs.ingest import Ingest
 from birchdb.jobs.inputs import require, resolved
 from birchdb.jobs.job import Job
+from birchdb.jobs.labelling import LocalRows
 from birchdb.jobs.open_tree import OpenTree
 from birchdb.jobs.tree_options import kind_of, require_agreement
 from birchdb.options import (
@@ -26,6 +28,7 @@ from birchdb.options import (
     Policy,
     ReadingOptions,
     TreeOptions,
+    WorkerOptions,
     split_options,
 )
 from birchdb.results import Condensed, Ingested, Labelled, Maintained, Merged, Run
@@ -36,6 +39,8 @@ if TYPE_CHECKING:
     from birchdb.arrays import Floats, Ints
     from birchdb.cf.features import Features
     from birchdb.jobs.predict import Predictor
+
+_SOURCE_OPTIONS = (ReadingOptions, WorkerOptions)
 
 
 class Tree:
@@ -76,13 +81,12 @@ class Tree:
 
     def ingest(self, source: Any = None, *, dry_run: bool = False, **options: Any) -> Ingested:
         """Phase 1: count each of a source's rows exactly once, in batches that resume."""
-        reading, columns, ingesting, shaping = split_options(options, *INGEST_OPTIONS)
-        tree = self._tree
-        tree.refresh()
-        with Job(tree, "ingest", logged=not dry_run) as job, ExitStack() as cleanup:
-            found = require(cleanup.enter_context(resolved(tree, source, reading)), tree)
-            ingest = Ingest(tree, job, found, columns, ingesting, shaping.given(), dry_run)
-            return ingest.perform(cleanup).report
+        reading, workers, columns, ingesting, shaping = split_options(options, *INGEST_OPTIONS)
+        with (
+            Job(self._tree, "ingest", logged=not dry_run) as job,
+            feeding(self._tree, source, reading, workers) as feed,
+        ):
+            return feed.ingest(job, columns, ingesting, shaping.given(), dry_run)
 
     def cluster(self, k: Any = None, method: Any = None, **options: Any) -> Run:
         """Phase 3: group the leaf entries, and publish the clusters as a new run."""
@@ -104,45 +108,46 @@ class Tree:
 
     def label(self, source: Any = None, **options: Any) -> Labelled:
         """Phase 4: fill TREE_labels, for the stored source or another."""
-        reading, labelling = split_options(options, ReadingOptions, LabelOptions)
+        reading, workers, labelling = split_options(options, *_SOURCE_OPTIONS, LabelOptions)
         tree = self._tree
-        is_own = tree.refresh().shape.tracks_rows and source is None and not reading.given()
-        with Job(tree, "label"):
-            if is_own:
-                return runs.label(tree, None, labelling)
-            with resolved(tree, source, reading) as found:
-                return runs.label(tree, found, labelling)
+        is_given = source is not None or reading.given() or workers.given()
+        with Job(tree, "label"), ExitStack() as cleanup:
+            if tree.refresh().shape.tracks_rows and not is_given:
+                return runs.label(tree, LocalRows(tree, cleanup), labelling)
+            with feeding(tree, source, reading, workers) as feed:
+                return runs.label(tree, feed.rows(), labelling)
 
     def run(self, source: Any = None, **options: Any) -> Run:
         """Ingest, cluster and label. With nothing new it returns the last run, and makes none."""
-        reading, columns, ingesting, shaping, clustering, labelling = split_options(
-            options, *RUN_OPTIONS
-        )
+        *groups, clustering, labelling = split_options(options, *RUN_OPTIONS)
+        reading, workers, columns, ingesting, shaping = groups
         tree, tree_options = self._tree, shaping.given()
         is_numeric = kind_of(tree.record.options | tree_options) == "numeric"
         runs.ask_of(tree, clustering, labelling.passes, numeric=is_numeric)
-        with Job(tree, "run") as job, ExitStack() as cleanup:
-            found = cleanup.enter_context(resolved(tree, source, reading))
-            outcome = None
-            if found or tree.record.layout is None or columns.given() or ingesting.given():
-                ingest = Ingest(tree, job, require(found, tree), columns, ingesting, tree_options)
-                outcome = ingest.perform(cleanup)
+        with Job(tree, "run") as job, feeding(tree, source, reading, workers) as feed:
+            ingested = None
+            if feed.exists or tree.record.layout is None or columns.given() or ingesting.given():
+                ingested = feed.ingest(job, columns, ingesting, tree_options)
             require_agreement(tree.record, tree_options)
-            return runs.cluster_and_label(tree, found, outcome, clustering, labelling, cleanup)
+            rows = feed.rows() if feed.exists or tree.record.shape.tracks_rows else None
+            return replace(
+                runs.cluster_and_label(tree, rows, clustering, labelling), ingested=ingested
+            )
 
     def predict(self, source: Any = None, **options: Any) -> Ints:
         """Each row's cluster id, or -1 for a row that is skipped for a missing value."""
+        import numpy as np
+
         if not options and (ids := self._predictor.ids_of_matrix(source)) is not None:
             return ids
-        self._tree.refresh()
-        with resolved(self._tree, source, *split_options(options, ReadingOptions)) as found:
-            return self._predictor.ids(require(found, self._tree))
+        with feeding(self._tree, source, *split_options(options, *_SOURCE_OPTIONS)) as feed:
+            parts = feed.predictions(self._predictor, keys=False)
+            return np.concatenate([part["cluster_id"] for part in parts])
 
     def predict_labels(self, source: Any = None, **options: Any) -> Iterator[dict[str, Any]]:
         """The columns of TREE_labels for a source, as a dictionary of arrays for each batch."""
-        self._tree.refresh()
-        with resolved(self._tree, source, *split_options(options, ReadingOptions)) as found:
-            yield from self._predictor.columns(require(found, self._tree))
+        with feeding(self._tree, source, *split_options(options, *_SOURCE_OPTIONS)) as feed:
+            yield from feed.predictions(self._predictor, keys=True)
 
     def forget(
         self, source: Any = None, weights: Any = None, *, keys: Any = None, **options: Any

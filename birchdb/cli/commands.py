@@ -15,6 +15,7 @@ from birchdb.options import (
     LabelOptions,
     Policy,
     ReadingOptions,
+    WorkerOptions,
 )
 
 app = typer.Typer(add_completion=False, context_settings={"help_option_names": ["-h", "--help"]})
@@ -98,13 +99,13 @@ def linkage(call: Call, tree: Name) -> None:
     call.answer(call.db.tree(tree).linkage().tolist(), summaries.linkage)
 
 
-@verb(app, ReadingOptions, LabelOptions)
+@verb(app, ReadingOptions, WorkerOptions, LabelOptions)
 def label(call: Call, tree: Name, source: Source = None) -> None:
     """Give a source's rows their clusters, in TREE_labels."""
     call.answer(call.db.tree(tree).label(source, **call.options), summaries.labelled)
 
 
-@verb(app, ReadingOptions)
+@verb(app, ReadingOptions, WorkerOptions)
 def predict(call: Call, tree: Name, source: Source = None) -> None:
     """Print a source's labels as CSV, or with --json as JSON Lines. Writes nothing."""
     from birchdb.cli.label_output import print_labels

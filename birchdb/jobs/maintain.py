@@ -10,9 +10,10 @@ from birchdb import clock
 from birchdb.errors import InvalidValueError
 from birchdb.jobs.check import check
 from birchdb.jobs.labellers import NearestPrototype, load_labeller
+from birchdb.jobs.labelling import LocalRows, label_and_publish
 from birchdb.jobs.open_tree import Access, OpenTree, half_lives_due
 from birchdb.jobs.publish import erase_unseen_labels, publish
-from birchdb.jobs.run import Labelling, ask_of, draft_run
+from birchdb.jobs.run import ask_of, draft_run
 from birchdb.options import ClusterOptions, Policy
 from birchdb.results import Maintained
 from birchdb.store import job_log, page_reads, schema
@@ -139,8 +140,8 @@ class Upkeep:
         draft = draft_run(tree, asked)
         if relabel:
             with ExitStack() as cleanup:
-                labelling = Labelling(tree, None, None, tree.record.source.get("relabel"), cleanup)
-                labelling.publish(draft, asked.options.get("passes", 0))
+                rows, relabel = LocalRows(tree, cleanup), tree.record.source.get("relabel")
+                label_and_publish(tree, rows, draft, relabel, asked.options.get("passes", 0))
         else:
             publish(tree, draft, None)
 

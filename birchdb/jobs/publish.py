@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -25,20 +26,22 @@ class Staged:
     may_overlap: bool
 
 
-def publish(tree: OpenTree, draft: Draft | None, staged: Staged | None) -> None:
+def publish(tree: OpenTree, draft: Draft | None, staged: Sequence[Staged] | None) -> None:
+    if not (draft or staged):
+        return
     with tree.writing() as writer:
-        expected = draft.follows if draft else staged and staged.run_id
+        expected = draft.follows if draft else staged and staged[0].run_id
         if writer.record.run_id != expected:
             raise ConflictError("another job published a run in the meantime; run again")
         if draft:
             _store_run(writer, draft)
-        if staged:
+        for each in staged or ():
             writer.labels.show(
-                staged.generation,
-                staged.run_id,
-                staged.mark,
-                replacing=staged.replacing,
-                may_overlap=staged.may_overlap,
+                each.generation,
+                each.run_id,
+                each.mark,
+                replacing=each.replacing,
+                may_overlap=each.may_overlap,
             )
         writer.labels.recount(writer.record.run_id)
     if staged:

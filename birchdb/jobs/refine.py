@@ -23,8 +23,6 @@ from birchdb.sources.interface import Batch
 from birchdb.store import schema
 from birchdb.store.layout import Layout
 
-Rows = Callable[[], Iterable[Batch]]
-
 
 def successor(access: Access) -> Draft:
     """The published run again under the next id, to be refined."""
@@ -37,21 +35,21 @@ def successor(access: Access) -> Draft:
     return Draft(record, run.run_id, load_labeller(access, run), clusters, links, scores)
 
 
-def refined(draft: Draft, layout: Layout, rows: Rows, passes: int) -> Draft:
+def refined(draft: Draft, sums_near: Callable[[NearestPrototype], Features], passes: int) -> Draft:
     model = draft.labeller
     assert isinstance(model, NearestPrototype)
     by_id = {cluster["cluster_id"]: cluster["center"] for cluster in draft.clusters}
     centers = np.array([by_id[cluster_id] for cluster_id in model.cluster_ids.tolist()])
     k = len(centers)
     with track("Refining the centres", passes + 1) as advance:
-        sums = _sums(model, layout, rows())
+        sums = sums_near(model)
         for _ in range(passes):
             moved = np.where(sums.n[:k, None] > 0, sums.mean[:k], centers)
             if np.array_equal(moved, centers):
                 break
             centers = moved
             model = replace(model, prototypes=(centers - model.origin) * model.factors)
-            sums = _sums(model, layout, rows())
+            sums = sums_near(model)
             advance(1)
     cores, outlying = sums[:k], sums.n[k:]
     if not cores.n.any():
@@ -78,14 +76,24 @@ def refined(draft: Draft, layout: Layout, rows: Rows, passes: int) -> Draft:
     return replace(draft, record=record, labeller=model, clusters=clusters)
 
 
-def _sums(model: NearestPrototype, layout: Layout, batches: Iterable[Batch]) -> Features:
+def sums_near_centres(
+    model: NearestPrototype, layout: Layout, batches: Iterable[Batch]
+) -> Features:
     """The CF of each centre's rows, and then of each centre's outliers."""
-    k, width = model.prototypes.shape
-    total = Features(np.zeros(2 * k), np.zeros((2 * k, width)), np.zeros((2 * k, width)))
-    for batch in batches:
+    k = len(model.prototypes)
+
+    def sums_of(batch: Batch) -> Features:
         rows = only(batch, usable(layout, batch))
         index, distances = model.nearest(rows.values)
         groups = index + k * (distances > model.limits[index])
-        part = sums_by_cluster(rows.values, rows.weights, groups, 2 * k)
-        total = Features.concatenate([total, part]).grouped(np.tile(np.arange(2 * k), 2), 2 * k)
+        return sums_by_cluster(rows.values, rows.weights, groups, 2 * k)
+
+    return add_sums(model, map(sums_of, batches))
+
+
+def add_sums(model: NearestPrototype, parts: Iterable[Features]) -> Features:
+    count, width = 2 * len(model.prototypes), len(model.origin)
+    total = Features(np.zeros(count), np.zeros((count, width)), np.zeros((count, width)))
+    for part in parts:
+        total = Features.concatenate([total, part]).grouped(np.tile(np.arange(count), 2), count)
     return total

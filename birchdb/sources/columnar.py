@@ -23,7 +23,7 @@ _SAMPLE_ROWS = 1000
 
 def open_parquet(path: Path, options: ReadOptions, name: str) -> TabularSource:
     is_folder = path.is_dir()
-    parts = _parts(path, name) if is_folder else [path]
+    parts = parquet_parts(path, name) if is_folder else [path]
     with _explained(f"{name} as Parquet"):
         frame = pl.scan_parquet(parts, glob=False, low_memory=True, hive_partitioning=is_folder)
     return open_frame(frame, options, name, f"{name} as Parquet")
@@ -47,7 +47,7 @@ def open_frame(frame: Any, options: ReadOptions, name: str, what: str = "") -> T
     return ColumnarSource(schema, all_pieces, options, name)
 
 
-def _parts(folder: Path, name: str) -> list[Path]:
+def parquet_parts(folder: Path, name: str) -> list[Path]:
     """Writers keep their own files, such as _SUCCESS and .crc, beside the parts."""
     parts = sorted(
         path

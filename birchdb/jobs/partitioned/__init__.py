@@ -1,0 +1,1 @@
+"""Ingesting and labelling a source partition by partition, on Dask workers."""

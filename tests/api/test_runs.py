@@ -1,0 +1,181 @@
+import json
+
+import numpy as np
+import pandas as pd
+import pytest
+from scipy.cluster import hierarchy
+from sklearn.cluster import HDBSCAN
+
+import birchdb
+from birchdb.methods.registry import METHOD_NAMES
+from birchdb.store.labels import LabelStore
+from tests.api.data import CENTRES, blobs, same_partition, save_csv
+from tests.sql import query, scalar
+
+
+@pytest.mark.parametrize("method", METHOD_NAMES)
+def test_every_method_labels_and_keeps_its_ids_across_restarts(cli, database_url, tmp_path, method):
+    points, truth = blobs(1500)
+    file = save_csv(tmp_path / "a.csv", points[:1000])
+    options = ["--method", method, "-k", 10, "--scale", "none", "--max-entries", 600]
+    assert cli("run", database_url, "t", file, *options).code == 0
+    save_csv(file, points)
+    assert cli("run", database_url, "t").code == 0
+    labelled = [
+        row[0] for row in query(database_url, "SELECT cluster_id FROM t_labels ORDER BY row_number")
+    ]
+    with birchdb.connect(database_url) as db:
+        assert db.tree("t").predict(points).tolist() == labelled
+    assert same_partition(labelled, truth)
+    assert query(database_url, "SELECT DISTINCT event FROM t_lineage WHERE run_id = 2") == [
+        ("continued",)
+    ]
+
+
+def test_a_hierarchy_is_cut_again_as_scipy_would(db, cli, database_url):
+    points, _ = blobs(120)
+    tree = db.create_tree("t")
+    tree.insert(points)
+    tree.cluster(10, "average")
+    merges = hierarchy.linkage(points, "average")
+    np.testing.assert_allclose(tree.linkage()[:, 2], merges[:, 2])
+    tree.insert([[900, 900]])
+    assert tree.cut(4).sizes.sum() == 120
+    assert same_partition(tree.predict(points), hierarchy.fcluster(merges, 4, "maxclust"))
+    assert cli("cut", database_url, "t", "--distance-threshold", 2.5).code == 0
+    assert same_partition(tree.predict(points), hierarchy.fcluster(merges, 2.5, "distance"))
+    assert len(cli("linkage", database_url, "t").out.splitlines()) == 120
+    tree.cluster(3, "kmeans")
+    with pytest.raises(ValueError, match="no hierarchy"):
+        tree.cut(2)
+
+
+def test_a_scikit_learn_clusterer_predicts_after_a_restart(db):
+    points, truth = blobs(800)
+    db.run("t", points, method=HDBSCAN(min_cluster_size=20, copy=True))
+    tree = db.tree("t")
+    assert same_partition(tree.predict(points), truth)
+    with pytest.raises(ValueError, match="HDBSCAN, which is not stored"):
+        tree.cluster()
+    assert tree.cluster(method="kmeans").k == 10
+
+
+def test_lineage_follows_births_splits_and_merges_and_ids_are_not_reused(db, database_url):
+    tree = db.create_tree("t", max_entries=200)
+    tree.insert(blobs()[0])
+    first = tree.cluster()
+    probes = tree.predict(CENTRES)
+    tree.insert(np.random.default_rng(1).normal(size=(3000, 2)) + np.array([40, 90]))
+    assert tree.cluster("auto").cluster_ids.tolist() == [*first.cluster_ids, 10]
+    assert np.array_equal(tree.predict(CENTRES), probes)
+    assert tree.cluster(11, fresh=True).cluster_ids.tolist() == list(range(11))
+    tree.cluster(10)
+    assert 11 in tree.cluster(11).cluster_ids
+    events = (
+        "SELECT run_id, event FROM t_lineage WHERE run_id > 1 AND event <> 'continued' ORDER BY 1"
+    )
+    assert query(database_url, events) == [(2, "born"), (4, "merged"), (5, "split")]
+    sizes = "SELECT count(*) FROM t_history WHERE created_at IS NOT NULL GROUP BY run_id ORDER BY run_id"
+    assert query(database_url, sizes) == [(10,), (11,), (11,), (10,), (11,)]
+
+
+def test_ids_survive_when_every_keyed_row_is_replaced(db):
+    tree = db.create_tree("t")
+    ids = []
+    for seed in (0, 1):
+        tree.run(
+            pd.DataFrame(blobs(500, seed)[0], columns=["a", "b"]).reset_index(), key="index", k=10
+        )
+        ids.append(tree.predict(CENTRES).tolist())
+    assert ids[0] == ids[1]
+
+
+def test_the_first_k_is_kept_and_a_range_stores_its_scores(db, cli, database_url):
+    tree = db.create_tree("t")
+    tree.insert(blobs(600)[0])
+    assert tree.cluster().k == 10
+    tree.insert(blobs(600)[0] + 300)
+    assert tree.cluster().k == 10
+    run = json.loads(cli("cluster", database_url, "t", "-k", "2..5", "--json").out)
+    scores = dict(query(database_url, "SELECT k, score FROM birchdb_k_scores WHERE run_id = 3"))
+    assert run["k"] == max(scores, key=scores.get)
+    assert set(scores) <= {2, 3, 4, 5}
+    assert (
+        scalar(database_url, "SELECT squared_error FROM t_runs WHERE run_id = 3")
+        == run["squared_error"]
+    )
+    assert "silhouette" in cli("info", database_url, "t").out
+
+
+def test_far_points_are_flagged_and_drag_no_centre(cli, database_url, tmp_path):
+    points, truth = blobs(5000)
+    far = np.array([[10_000 + 50.0 * step, 0] for step in range(5)])
+    cli("run", database_url, "t", save_csv(tmp_path / "a.csv", np.vstack([points, far])), "-k", 10)
+    rows = query(database_url, "SELECT cluster_id, is_outlier FROM t_labels ORDER BY row_number")
+    assert same_partition([row[0] for row in rows[:5000]], truth)
+    assert all(row[1] and row[0] is not None for row in rows[5000:])
+    assert sum(row[1] for row in rows[:5000]) <= 5
+    centres = np.array(query(database_url, "SELECT a_mean, b_mean FROM t_clusters"))
+    assert np.linalg.norm(centres[:, None] - CENTRES, axis=2).min(axis=0).max() < 0.3
+    assert query(database_url, "SELECT sum(n), sum(n_outliers) FROM t_clusters") == [(5005, 5)]
+
+
+def test_passes_are_lloyd_steps_on_the_rows(db, database_url):
+    points = np.random.default_rng(0).random((3000, 2))
+    tree = db.create_tree("t", max_entries=12)
+    centres = tree.run(points, k=5).centers
+    for _ in range(3):
+        nearest = np.linalg.norm(points[:, None] - centres, axis=2).argmin(axis=1)
+        centres = np.array([points[nearest == cluster].mean(axis=0) for cluster in range(5)])
+    assert tree.label(points, passes=3).run_id == 2
+    np.testing.assert_allclose(tree.last_run.centers, centres)
+    assert np.array_equal(tree.last_run.sizes, np.bincount(tree.predict(points)))
+    assert scalar(database_url, "SELECT count(*) FROM t_clusters WHERE n = n_labelled") == 5
+    assert scalar(database_url, "SELECT count(*) FROM t_entries WHERE cluster_id IS NULL") == 0
+    assert not tree.run(points).is_new
+
+
+def test_readers_see_whole_runs_and_their_views_survive(db, database_url, monkeypatch):
+    points, _ = blobs(500)
+    tree = db.create_tree("t")
+    tree.run(points, k=10)
+    view = "SELECT run_id, count(*) AS n_rows, count(DISTINCT cluster_id) AS k FROM t_labels JOIN t_clusters USING (cluster_id)"
+    query(database_url, f"CREATE VIEW mine AS {view} GROUP BY run_id")
+    show, seen = LabelStore.show, []
+
+    def fail_at_the_last_moment(*arguments, **options):
+        show(*arguments, **options)
+        seen.extend(query(database_url, "SELECT * FROM mine"))
+        raise RuntimeError
+
+    with monkeypatch.context() as patch, pytest.raises(RuntimeError):
+        patch.setattr(LabelStore, "show", fail_at_the_last_moment)
+        tree.run(points, k=3)
+    assert seen == query(database_url, "SELECT * FROM mine") == [(1, 500, 10)]
+    tree.run(points, k=3)
+    assert query(database_url, "SELECT * FROM mine") == [(2, 500, 3)]
+    assert scalar(database_url, "SELECT count(*) FROM birchdb_labels_1") == 500
+
+
+def test_a_method_condenses_a_copy_of_a_tree_past_its_size(db, caplog):
+    points, truth = blobs(8000)
+    tree = db.create_tree("t", max_entries=None)
+    tree.insert(points)
+    with caplog.at_level("INFO", "birchdb"):
+        assert tree.cluster(10, "ward").sizes.sum() == 8000
+    assert "condensed" in caplog.text
+    assert len(tree.entries()) == 8000
+    assert same_partition(tree.predict(points), truth)
+    assert tree.cut(2).sizes.sum() == 8000
+
+
+def test_an_impossible_request_is_refused_before_anything_is_stored(db):
+    for options in (
+        {"method": "nonsense"},
+        {"distance_threshold": 1},
+        {"theta": 0.5},
+        {"method": "ward", "passes": 1},
+    ):
+        with pytest.raises(birchdb.InvalidValueError):
+            db.run("t", blobs(50)[0], **options)
+    assert db.trees() == []
