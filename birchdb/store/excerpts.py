@@ -1,0 +1,81 @@
+"""Parts of a tree for showing to people. The samples stay small however large the tree is."""
+
+from typing import Any
+
+import numpy as np
+
+from birchdb.arrays import Floats, Ints
+from birchdb.store.page_rows import Entries, decode_entries, fetch_entries, select_entries
+from birchdb.store.rows import cells_from_json
+from birchdb.store.transaction import Transaction
+
+_PRIME, _STRIDE = 1_000_003, 618_034
+
+
+def page_entries(tx: Transaction, tree_id: int, n_features: int) -> Entries:
+    """Every page's entries, inner ones too, by node and slot."""
+    return fetch_entries(tx, tree_id, n_features, "node_id IS NOT NULL ORDER BY node_id, slot")
+
+
+def _drawn(share: float) -> str:
+    """A condition that this share of the ids meet. A plain stride would follow a periodic input."""
+    return f"entry_id % {_PRIME} * {_STRIDE} % {_PRIME} < {max(int(share * _PRIME), 1)}"
+
+
+def sampled_entries(
+    tx: Transaction, tree_id: int, n_features: int, run_id: int | None, share: float
+) -> tuple[Floats, Ints, Ints]:
+    """A share of the leaf cells, each one's cluster (-1 if the run lacks it), and outlier flags."""
+    condition = f"entry_id > 0 AND {_drawn(share)} ORDER BY entry_id"
+    return _with_clusters(tx, tree_id, n_features, run_id, condition)
+
+
+def outlying_entries(
+    tx: Transaction, tree_id: int, n_features: int, run_id: int, most: int
+) -> tuple[Floats, Ints, Ints]:
+    """Like `sampled_entries`, for the first so many of the run's outliers."""
+    condition = f"""entry_id IN (SELECT entry_id FROM birchdb_assignments
+        WHERE tree_id = {tree_id} AND run_id = {run_id} AND is_outlier
+        ORDER BY entry_id LIMIT {most}) ORDER BY entry_id"""
+    return _with_clusters(tx, tree_id, n_features, run_id, condition)
+
+
+def _with_clusters(
+    tx: Transaction, tree_id: int, n_features: int, run_id: int | None, condition: str
+) -> tuple[Floats, Ints, Ints]:
+    query = select_entries(tx, condition, _assigned("birchdb_entries", run_id))
+    rows = tx.sql(query, [tree_id]).fetchall()
+    return decode_entries(tx, rows, n_features).cells, *_answers(rows)
+
+
+def sampled_rows(
+    tx: Transaction, tree_id: int, width: int, run_id: int | None, most: int
+) -> tuple[Any, Floats, Ints, Ints]:
+    """A categorical tree's first so many sampled rows, their weights, clusters and flags."""
+    query = f"""SELECT items, n{_assigned("birchdb_samples", run_id)}
+        FROM birchdb_samples WHERE tree_id = ? AND entry_id IN (
+            SELECT entry_id FROM birchdb_samples WHERE tree_id = ? ORDER BY priority LIMIT ?
+        ) ORDER BY priority"""
+    rows = tx.sql(query, [tree_id, tree_id, most]).fetchall()
+    weights = np.array([row[1] for row in rows], np.float64)
+    return cells_from_json([row[0] for row in rows], width), weights, *_answers(rows)
+
+
+def _assigned(table: str, run_id: int | None) -> str:
+    """Two more columns for a query on a table of entries."""
+    found = f"""FROM birchdb_assignments a WHERE a.tree_id = {table}.tree_id
+        AND a.run_id = {run_id or 0} AND a.entry_id = {table}.entry_id"""
+    return f""", coalesce((SELECT cluster_id {found}), -1),
+        coalesce((SELECT is_outlier {found}), FALSE)"""
+
+
+def _answers(rows: list[Any]) -> tuple[Ints, Ints]:
+    cluster_ids, is_outlier = np.array([row[-2:] for row in rows], np.int64).reshape(-1, 2).T
+    return cluster_ids, is_outlier
+
+
+def flagged_labels(tx: Transaction, tree_id: int) -> int:
+    """How many of the visible labels are outliers."""
+    query = f"""SELECT count(*) FROM birchdb_labels_{tree_id} WHERE is_outlier AND generation IN (
+        SELECT generation FROM birchdb_generations WHERE tree_id = ? AND is_visible)"""
+    return int(tx.scalar(query, [tree_id]))
