@@ -4,5 +4,11 @@ from alembic import context
 
 from birchdb.store.migrate import VERSION_TABLE
 
-context.configure(connection=context.config.attributes["connection"], version_table=VERSION_TABLE)
+given = context.config.attributes
+# Without the schema, Alembic would take a version table further along the search path for ours.
+context.configure(
+    connection=given["connection"],
+    version_table=VERSION_TABLE,
+    version_table_schema=given.get("schema"),
+)
 context.run_migrations()

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import os
-import threading
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
 from dataclasses import replace
@@ -17,6 +15,7 @@ from birchdb.store.catalog import TreeRecord
 from birchdb.store.connection import Duty, Store
 from birchdb.store.labels import LabelStore
 from birchdb.store.layout import Layout
+from birchdb.store.lock_file import Turn
 from birchdb.store.runs import RunRecord, RunStore
 from birchdb.store.transaction import Transaction
 from birchdb.tree.settings import TreeSettings
@@ -36,7 +35,10 @@ class Access:
         self.tx = tx
         self.record = record
         self.tree_id = record.tree_id
-        self.runs = RunStore(tx, record.tree_id)
+
+    @property
+    def runs(self) -> RunStore:
+        return RunStore(self.tx, self.tree_id)
 
     @property
     def labels(self) -> LabelStore:
@@ -77,10 +79,11 @@ class Writer(Access):
     """A transaction that holds the tree's writer lock."""
 
     def __init__(
-        self, tx: Transaction, record: TreeRecord, pager: Callable[[TreeRecord], Pager]
+        self, tx: Transaction, record: TreeRecord, pager: Pager | None, cache_mb: float
     ) -> None:
         super().__init__(tx, record)
-        self._pager = pager
+        self.pager = pager
+        self._cache_mb = cache_mb
 
     def amend(self, **changes: Any) -> None:
         self.record = catalog.amend(self.tx, self.record, **changes)
@@ -110,7 +113,12 @@ class Writer(Access):
             yield sample
             self.amend(sample=sample.state)
             return
-        with self._pager(record).writing(self.tx) as engine:
+        if self.pager is None:
+            from birchdb.store.pager import Pager
+
+            assert record.settings
+            self.pager = Pager(record.tree_id, record.settings, self._cache_mb)
+        with self.pager.writing(self.tx) as engine:
             now = clock.now().timestamp()
             if (elapsed := half_lives_due(record, now)) > ageing_step:
                 engine.age(0.5**elapsed)
@@ -126,25 +134,27 @@ def half_lives_due(record: TreeRecord, now: float) -> float:
 class OpenTree:
     """A tree that is not stored yet is created by its first write, so a refusal leaves nothing."""
 
-    _pager: Pager | None
-
     def __init__(self, store: Store, record: TreeRecord, cache_mb: float) -> None:
         self.store = store
         self.record = record
         self.cache_mb = cache_mb
-        self._reset()
+        self._pager: Pager | None = None  # Only ever as of a commit.
+        self._may_keep_cache = True
 
     @classmethod
-    def find(cls, store: Store, name: str, cache_mb: float) -> OpenTree | None:
+    def find(
+        cls, store: Store, name: str, cache_mb: float, *, bare: bool = False
+    ) -> OpenTree | None:
         if migrate.stored_revision(store) is None:
             return None
         with store.read() as tx:
-            record = catalog.find_tree(tx, name)
+            record = catalog.find_tree(tx, name, bare=bare)
         return cls(store, record, cache_mb) if record else None
 
     @classmethod
-    def existing(cls, store: Store, name: str, cache_mb: float) -> OpenTree:
-        if tree := cls.find(store, name, cache_mb):
+    def existing(cls, store: Store, name: str, cache_mb: float, *, bare: bool = False) -> OpenTree:
+        """A `bare` tree is good only for `drop`, and opens even if its record is damaged."""
+        if tree := cls.find(store, name, cache_mb, bare=bare):
             return tree
         names = ", ".join(map(repr, tree_names(store))) or "none"
         raise NotFoundError(f"{store.address} has no tree named {name!r}; it has {names}")
@@ -167,27 +177,29 @@ class OpenTree:
     @contextmanager
     def reading(self) -> Iterator[Access]:
         with self.store.read() as tx:
-            self.record = record = catalog.current(tx, self.record)
+            known = self.record
+            record = catalog.current(tx, known)
+            if self.record is known:  # Or else another thread has seen a later one.
+                self.record = record
             yield Access(tx, record)
 
     @contextmanager
     def writing(self) -> Iterator[Writer]:
-        if self._process != os.getpid():
-            self._reset()
+        """The cache is lent to the writer, so a failure or a fork in mid-write leaves none."""
         if not self.is_stored:
             migrate.upgrade(self.store)
-        if not self._lock.acquire(timeout=self.store.lock_timeout):
-            raise self.store.lock_timeout_error()
+        turn = Turn(self)
         try:
+            if not turn.acquire(self.store.lock_timeout):
+                raise self.store.lock_timeout_error()
             with self.store.write() as tx:
-                writer = Writer(tx, self._lock_record(tx), self._open_pager)
+                writer = Writer(tx, self._lock_record(tx), self._pager, self.cache_mb)
+                self._pager, self._may_keep_cache = None, True
                 yield writer
             self.record = writer.record
-        except BaseException:
-            self._pager = None  # It may hold pages that were never committed.
-            raise
+            self._pager = writer.pager if self._may_keep_cache else None
         finally:
-            self._lock.release()
+            turn.release()
 
     @contextmanager
     def commits(self, *, atomic: bool) -> Iterator[Callable[[], AbstractContextManager[Writer]]]:
@@ -226,31 +238,17 @@ class OpenTree:
         with self.writing() as writer:
             page_reads.delete_pages(writer.tx, writer.tree_id)
             catalog.remove_tree(writer.tx, writer.record)
-        self._pager = None
-
-    def _reset(self) -> None:
-        """After a fork, the lock and the cache may be in the middle of another thread's write."""
-        self._process = os.getpid()
-        self._lock = threading.Lock()
-        self._pager = None
+            self.discard_cache()
 
     def _lock_record(self, tx: Transaction) -> TreeRecord:
         record = self.record
         if not record.tree_id:
-            catalog.lock_catalog(tx)
+            catalog.lock_name(tx, record)
             record = catalog.find_tree(tx, record.name) or catalog.add_tree(tx, record)
         return catalog.current(tx, record, lock=True)
 
-    def _open_pager(self, record: TreeRecord) -> Pager:
-        if self._pager is None:
-            from birchdb.store.pager import Pager
-
-            assert record.settings
-            self._pager = Pager(record.tree_id, record.settings, self.cache_mb)
-        return self._pager
-
     def discard_cache(self) -> None:
-        self._pager = None
+        self._pager, self._may_keep_cache = None, False
 
 
 def tree_names(store: Store) -> list[str]:

@@ -31,6 +31,8 @@ def _as_url(text: str) -> URL:
     # These messages never repeat the text: a mistyped URL still holds its password.
     if not text:
         raise InvalidValueError("the database is empty text; give a SQLite path or a URL")
+    if "\0" in text:
+        raise InvalidValueError("the database's address holds a NUL character")
     if "://" not in text:
         if _LIBPQ_SETTING.search(text) or re.match(r"postgres[\w+]*:", text):
             raise InvalidValueError("write a server's address as postgresql://USER@HOST/DATABASE")
@@ -39,7 +41,12 @@ def _as_url(text: str) -> URL:
         url = make_url(text)
     except (ArgumentError, ValueError):
         url = None
-    if url is None or "@" in (url.host or "") or (url.password and "@" in (url.database or "")):
+    # After a password with a bare @, the rest of it would pass for the host.
+    if (
+        url is None
+        or "@" in (url.host or "")
+        or (url.password and re.search(r"://[^:]*:[^@]*@[^=]*@", text))
+    ):
         raise InvalidValueError(
             "the database URL is not of the form postgresql://USER:PASSWORD@HOST:PORT/DATABASE; "
             "in a password, write @ as %40 and / as %2F"

@@ -7,15 +7,18 @@ from typing import Any
 from sqlalchemy import delete, insert, select, update
 
 from birchdb import clock
-from birchdb.errors import ConflictError, InvalidValueError, NotFoundError
+from birchdb.errors import ConflictError, CorruptionError, InvalidValueError, NotFoundError
 from birchdb.limits import MAX_TREE_NAME_LENGTH
-from birchdb.store import schema, tree_tables, views
+from birchdb.store import migrate, schema, tree_tables, views
 from birchdb.store.layout import Layout, sql_name
 from birchdb.store.schema import trees
 from birchdb.store.transaction import Transaction
 from birchdb.tree.settings import TreeSettings
 
-_CATALOG_LOCK = 0x6269726369
+_DICTIONARIES = ("options", "source", "policy", "merged", "sample")
+_CURRENT = f"""SELECT revision, (SELECT version_num FROM {migrate.VERSION_TABLE})
+    FROM birchdb_trees WHERE tree_id = ? AND uid = ?"""
+_CURRENT_LOCKED = f"{_CURRENT} FOR UPDATE"
 
 
 @dataclass(frozen=True)
@@ -60,18 +63,39 @@ def blank_record(name: str, options: dict[str, Any]) -> TreeRecord:
     return TreeRecord(name, prefix, uuid.uuid4().hex, options)
 
 
+def _bare(tx: Transaction, condition: Any) -> TreeRecord | None:
+    columns = trees.c["name", "prefix", "uid", "tree_id", "revision"]
+    row = tx.execute(select(*columns).where(condition)).mappings().first()
+    return TreeRecord(**row, options={}) if row else None
+
+
 def _select(tx: Transaction, condition: Any) -> TreeRecord | None:
     columns = [trees.c[each.name] for each in fields(TreeRecord)]
-    row = tx.execute(select(*columns).where(condition)).mappings().first()
-    if row is None:
-        return None
-    layout = row["layout"] and Layout.from_json(row["layout"])
-    settings = row["settings"] and TreeSettings(**row["settings"])
+    try:
+        row = tx.execute(select(*columns).where(condition)).mappings().first()
+        return _decoded(dict(row)) if row else None
+    except (ValueError, TypeError, KeyError) as error:
+        damaged = _bare(tx, condition)
+        raise CorruptionError(
+            f"the record of tree {damaged and damaged.name!r} in birchdb_trees is unreadable; "
+            "restore it from a backup, or drop the tree"
+        ) from error
+
+
+def _decoded(row: dict[str, Any]) -> TreeRecord:
+    if not all(isinstance(row[name], dict) for name in _DICTIONARIES):
+        raise TypeError("a JSON object was expected")
+    if row["layout"] is None and row["settings"] is None:
+        return TreeRecord(**row)
+    layout, settings = Layout.from_json(row["layout"]), TreeSettings(**row["settings"])
     return TreeRecord(**{**row, "layout": layout, "settings": settings})
 
 
-def find_tree(tx: Transaction, name: str) -> TreeRecord | None:
-    return _select(tx, trees.c.name == name) if str(name).isprintable() else None
+def find_tree(tx: Transaction, name: str, *, bare: bool = False) -> TreeRecord | None:
+    """A `bare` record has only what identifies the tree."""
+    if not (isinstance(name, str) and name.isprintable()):
+        return None
+    return (_bare if bare else _select)(tx, trees.c.name == name)
 
 
 def tree_names(tx: Transaction) -> list[str]:
@@ -80,24 +104,23 @@ def tree_names(tx: Transaction) -> list[str]:
 
 def current(tx: Transaction, record: TreeRecord, *, lock: bool = False) -> TreeRecord:
     """The record as it now stands. `lock` takes the tree's writer lock on PostgreSQL."""
-    suffix = " FOR UPDATE" if lock and tx.is_postgres else ""
-    query = f"SELECT revision FROM birchdb_trees WHERE tree_id = ?{suffix}"
-    if tx.scalar(query, [record.tree_id]) == record.revision:
-        return record
-    fresh = _select(tx, trees.c.tree_id == record.tree_id)
-    if fresh is None:
-        raise NotFoundError(f"tree {record.name!r} has been dropped")
-    return fresh
+    query = _CURRENT_LOCKED if lock and tx.is_postgres else _CURRENT
+    for revision, format_ in tx.sql(query, (record.tree_id, record.uid)).fetchall():
+        migrate.require_latest(format_)  # It may have been migrated since we connected.
+        if revision == record.revision:
+            return record
+        if fresh := _select(tx, trees.c.tree_id == record.tree_id):
+            return fresh
+    raise NotFoundError(f"tree {record.name!r} has been dropped")
 
 
-def lock_catalog(tx: Transaction) -> None:
+def lock_name(tx: Transaction, record: TreeRecord) -> None:
     """Keep two processes from creating the same tree at once."""
-    if tx.is_postgres:
-        tx.sql(f"SELECT pg_advisory_xact_lock({_CATALOG_LOCK})")
+    migrate.lock_in_schema(tx, f"tree {record.prefix}")
 
 
 def add_tree(tx: Transaction, record: TreeRecord) -> TreeRecord:
-    if twin := _select(tx, trees.c.prefix == record.prefix):
+    if twin := _bare(tx, trees.c.prefix == record.prefix):
         raise ConflictError(
             f"trees {record.name!r} and {twin.name!r} would share the SQL names {twin.prefix}_*; "
             "use the existing name, or choose another"

@@ -1,33 +1,32 @@
-"""Opening a database, beginning and ending its transactions, and explaining its failures."""
+"""A database: its transactions, the locks around them, and what its failures mean."""
 
 import os
-import sqlite3
-import tempfile
-import weakref
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager
 from enum import IntEnum
-from typing import Any
-from urllib.parse import quote as quote_path
+from typing import NoReturn
 
-from sqlalchemy import URL, Connection, Engine, NullPool, QueuePool, create_engine
-from sqlalchemy.exc import DBAPIError, SQLAlchemyError
+from sqlalchemy import URL, Engine
+from sqlalchemy.exc import DBAPIError
 
 from birchdb.errors import (
     BirchDBError,
+    ConflictError,
+    CorruptionError,
     InvalidValueError,
     LockTimeoutError,
     NotFoundError,
     StorageError,
-    import_extra,
 )
-from birchdb.store import lock_file
 from birchdb.store.addresses import parse_address, public_address
+from birchdb.store.backend import Backend, Purpose, first_line
+from birchdb.store.lock_file import Turn
+from birchdb.store.sqlite_backend import OwnSQLiteBackend, SQLiteBackend
 from birchdb.store.transaction import Transaction
 
 Target = str | os.PathLike[str] | URL | Engine
 DEFAULT_LOCK_TIMEOUT = 60.0
-_LONGEST_WAIT_SECONDS = 2_000_000  # Both databases count milliseconds in 32 bits.
+_LONGEST_WAIT_SECONDS = 2_000_000  # PostgreSQL counts milliseconds in 32 bits.
 
 
 class Duty(IntEnum):
@@ -37,6 +36,21 @@ class Duty(IntEnum):
     PUBLISH = 2
 
 
+def _backend_for(target: URL | Engine, address: str, is_postgres: bool) -> Backend:
+    if isinstance(target, Engine) and target.driver not in ("pysqlite", "psycopg"):
+        raise InvalidValueError(
+            f"birchdb cannot use an Engine on {target.driver}; make it with a sqlite:// or "
+            "postgresql+psycopg:// URL, or pass the URL itself"
+        )
+    if is_postgres:
+        from birchdb.store.postgres_backend import PostgresBackend
+
+        return PostgresBackend(target, address)
+    if isinstance(target, Engine):
+        return SQLiteBackend(target, address)
+    return OwnSQLiteBackend(target.database, address)
+
+
 class Store:
     """A database. Nothing is opened or created until the first transaction."""
 
@@ -44,194 +58,70 @@ class Store:
         if not lock_timeout >= 0:
             raise InvalidValueError(f"lock_timeout must be 0 or more seconds, not {lock_timeout}")
         self.lock_timeout = min(lock_timeout, _LONGEST_WAIT_SECONDS)
-        self._is_borrowed = isinstance(target, Engine)
-        self._is_closed = False
-        self._scratch: tempfile.TemporaryDirectory[str] | None = None
-        url = target.url if isinstance(target, Engine) else parse_address(target)
+        target = target if isinstance(target, Engine) else parse_address(target)
+        url = target.url if isinstance(target, Engine) else target
         self.is_postgres = url.get_backend_name() == "postgresql"
         self.address = public_address(url)
-        self.path: str | None = None
-        if isinstance(target, Engine):
-            self._borrow(target)
-        elif self.is_postgres:
-            import_extra("psycopg", "postgres")
-            waits = {} if "connect_timeout" in url.query else {"connect_timeout": 10}
-            self._engine = create_engine(
-                url,
-                pool_pre_ping=True,
-                max_overflow=-1,
-                isolation_level="READ COMMITTED",
-                connect_args=waits,
-            )
-        else:
-            self._own_sqlite(url.database)
-        self._driver_error: type[Exception] = self._engine.dialect.loaded_dbapi.Error
-        _stores.add(self)
-
-    def _borrow(self, engine: Engine) -> None:
-        if engine.driver not in ("pysqlite", "psycopg"):
-            raise InvalidValueError(
-                f"birchdb cannot use an Engine on {engine.driver}; make it with a sqlite:// or "
-                "postgresql+psycopg:// URL, or pass the URL itself"
-            )
-        self._engine = engine
-        if not self.is_postgres:
+        self._backend = backend = _backend_for(target, self.address, self.is_postgres)
+        self._has_one_connection = isinstance(backend, SQLiteBackend) and backend.has_one_connection
+        self._is_known_writable = False
+        if backend.is_borrowed and not self.is_postgres:
             with self.read() as tx:
                 file = tx.sql("PRAGMA database_list").fetchall()[0][2]
-            self.path = os.path.realpath(file) if file else None
+            backend.path = os.path.realpath(file) if file else None
 
-    def _own_sqlite(self, path: str | None) -> None:
-        if path is None:  # Separate connections cannot share SQLite's own :memory:.
-            self._scratch = tempfile.TemporaryDirectory(prefix="birchdb-")
-            path = os.path.join(self._scratch.name, "memory.db")
-        self.path = path
-        folder_is_writable = os.access(os.path.dirname(path), os.W_OK)
-        timeout = self.lock_timeout
-
-        def open_file() -> sqlite3.Connection:
-            # Reading a WAL database takes side files, which a read-only folder cannot be given.
-            has_log = any(os.path.exists(path + end) for end in ("-wal", "-journal"))
-            mode = "mode=rw" if folder_is_writable or has_log else "mode=ro&immutable=1"
-            driver = sqlite3.connect(
-                f"file:{quote_path(path)}?{mode}",
-                uri=True,
-                timeout=timeout,
-                isolation_level=None,
-                check_same_thread=False,
-            )
-            driver.execute("PRAGMA synchronous=FULL")
-            driver.execute("PRAGMA cache_size=-16384")
-            driver.execute("PRAGMA journal_size_limit=67108864")
-            return driver
-
-        pool: dict[str, Any] = {"poolclass": NullPool}
-        if folder_is_writable:
-            pool = {"poolclass": QueuePool, "max_overflow": -1, "pool_use_lifo": True}
-        self._engine = create_engine("sqlite://", creator=open_file, **pool)
+    @property
+    def path(self) -> str | None:
+        """The SQLite file. A server and an Engine in memory have none."""
+        return self._backend.path
 
     def exists(self) -> bool:
         return self.path is None or os.path.exists(self.path)
 
     def create_file(self) -> None:
-        """Give a new SQLite file its write-ahead log. A user's own file keeps its journal mode."""
-        if self.path is None or self._is_borrowed:
-            return
-        with self._explained(), self._file_lock(0):
-            if not self.exists():
-                os.close(os.open(self.path, os.O_CREAT | os.O_WRONLY, 0o644))
-            if os.path.getsize(self.path) == 0:
-                with self._connect() as connection:
-                    connection.exec_driver_sql("PRAGMA journal_mode=WAL").all()
-
-    @contextmanager
-    def read(self) -> Iterator[Transaction]:
-        """One snapshot. Leave it before writing: on SQLite it can block our own commit."""
-        with self._explained(), self._connect() as connection:
-            if self.is_postgres:
-                connection.execution_options(isolation_level="REPEATABLE READ")
-            yield self._begin(connection, "BEGIN")
-
-    @contextmanager
-    def write(self, patience: float | None = None) -> Iterator[Transaction]:
-        """One durable transaction. On PostgreSQL, `catalog.current` takes the tree's lock."""
-        with self._explained(), self._connect() as connection, self._file_lock(0, patience):
-            if self.is_postgres and self._is_borrowed:
-                connection.execution_options(isolation_level="READ COMMITTED")
+        if isinstance(self._backend, OwnSQLiteBackend):
+            turn = self._turn()
             try:
-                yield self._begin(connection, "BEGIN IMMEDIATE")
-                connection.commit()
-            except BaseException:
-                self._abandon(connection)
-                raise
+                self._wait_for(turn, self.lock_timeout, creating=True)
+                self._backend.create(self.lock_timeout)
+            except self._backend.errors as error:
+                self._explain(error)
+            finally:
+                turn.release()
+
+    def read(self) -> AbstractContextManager[Transaction]:
+        """One snapshot. Leave it before writing: on SQLite it can block our own commit."""
+        return self._transaction(Purpose.READ, self.lock_timeout)
+
+    def write(self, patience: float | None = None) -> AbstractContextManager[Transaction]:
+        """One durable transaction. On PostgreSQL, `catalog.current` takes the tree's lock."""
+        return self._transaction(Purpose.WRITE, self.lock_timeout if patience is None else patience)
 
     @contextmanager
     def exclusive(self, tree_id: int, duty: Duty) -> Iterator[None]:
         """Wait until no other job has this duty on the tree. A killed holder lets go at once."""
         number = tree_id * (len(Duty) + 1) + duty
-        if not self.is_postgres:
-            with self._explained(), self._file_lock(number):
+        if self.is_postgres:
+            with self._transaction(Purpose.HOLD, self.lock_timeout) as tx:
+                space = "'birchdb_trees'::regclass::oid::int"
+                tx.sql(f"SELECT pg_advisory_xact_lock({space}, {number})")
                 yield
             return
-        with self.write() as tx:
-            tx.sql("SET LOCAL idle_in_transaction_session_timeout = 0")
-            tx.sql(f"SELECT pg_advisory_xact_lock('birchdb_trees'::regclass::oid::int, {number})")
+        turn = self._turn(number)
+        try:
+            self._wait_for(turn, self.lock_timeout)
             yield
+        finally:
+            turn.release()
 
     def run_outside_transaction(self, statements: list[str]) -> None:
         """For housekeeping such as VACUUM, which no transaction may hold."""
-        with self._explained(), self._connect() as connection, self._file_lock(0):
-            connection.execution_options(isolation_level="AUTOCOMMIT")
+        with self._transaction(Purpose.NO_TRANSACTION, self.lock_timeout) as tx:
             for statement in statements:
-                Transaction(connection).sql(statement).close()
+                self._backend.run_alone(tx, statement, self.lock_timeout)
 
     def close(self) -> None:
-        self._is_closed = True
-        if not self._is_borrowed:
-            self._engine.dispose()
-        if self._scratch:
-            self._scratch.cleanup()
-
-    def _connect(self) -> Connection:
-        if self._is_closed:
-            raise StorageError(f"{self.address} has been closed; connect again")
-        try:
-            return self._engine.connect()
-        except DBAPIError:
-            if not self.exists():
-                raise NotFoundError(f"there is no database at {self.address}") from None
-            raise
-
-    def _begin(self, connection: Connection, sqlite_begin: str) -> Transaction:
-        connection.begin()
-        tx = Transaction(connection)
-        if self.is_postgres:
-            tx.sql(f"SET LOCAL lock_timeout = {max(int(self.lock_timeout * 1000), 1)}")
-            return tx
-        if tx.driver.in_transaction:  # A borrowed Engine may send its own, weaker BEGIN.
-            tx.sql("COMMIT")
-        tx.sql(sqlite_begin)
-        return tx
-
-    def _abandon(self, connection: Connection) -> None:
-        """Roll back before the lock goes, without hiding the error that led here."""
-        try:
-            connection.rollback()
-            if not connection.invalidated:
-                connection.connection.rollback()  # After a failed commit SQLAlchemy sends none.
-        except (SQLAlchemyError, self._driver_error):
-            connection.invalidate()
-
-    def _file_lock(self, number: int, patience: float | None = None) -> AbstractContextManager[Any]:
-        if self.path is None:
-            return nullcontext()
-        stack = ExitStack()
-        try:
-            stack.enter_context(lock_file.held(self.path, number, patience or self.lock_timeout))
-        except TimeoutError:
-            raise self.lock_timeout_error() from None
-        except OSError as error:
-            raise StorageError(f"cannot write to {self.address}: {error.strerror}") from error
-        return stack
-
-    @contextmanager
-    def _explained(self) -> Iterator[None]:
-        try:
-            yield
-        except Exception as error:
-            cause = error.orig if isinstance(error, DBAPIError) else error
-            driver_error = self._engine.dialect.loaded_dbapi.Error
-            if not isinstance(cause, (driver_error, SQLAlchemyError)):
-                raise
-            raise self._explain(cause) from cause
-
-    def _explain(self, error: Exception) -> BirchDBError:
-        code = getattr(error, "sqlstate", None) or getattr(error, "sqlite_errorname", "")
-        if code == "55P03" or code.startswith("SQLITE_BUSY"):
-            return self.lock_timeout_error()
-        if code == "SQLITE_NOTADB":
-            return StorageError(f"{self.address} is not a SQLite database")
-        first_line = str(error).strip().partition("\n")[0]
-        return StorageError(f"{self.address}: {first_line}")
+        self._backend.close()
 
     def lock_timeout_error(self) -> LockTimeoutError:
         return LockTimeoutError(
@@ -239,21 +129,80 @@ class Store:
             "try again, or raise --lock-timeout"
         )
 
+    @contextmanager
+    def _transaction(self, purpose: Purpose, timeout: float) -> Iterator[Transaction]:
+        backend, turn, tx = self._backend, None, None
+        try:
+            if self._has_one_connection or not (purpose is Purpose.READ or self.is_postgres):
+                turn = self._turn()
+                self._wait_for(turn, timeout)
+            tx = backend.take(timeout)
+            backend.begin(tx, purpose, timeout)
+            yield tx
+            if purpose is Purpose.WRITE:
+                backend.commit(tx, timeout)
+            else:
+                backend.require_unchanged(tx)
+        except Exception as error:
+            if tx:  # A torn read shows itself as any kind of damage.
+                backend.require_unchanged(tx)
+            if isinstance(error, backend.errors):
+                self._explain(error)
+            raise
+        finally:
+            try:
+                if tx:
+                    backend.give_back(tx)
+            finally:
+                if turn:
+                    turn.release()
 
-_stores: weakref.WeakSet[Store] = weakref.WeakSet()
+    def _turn(self, number: int = 0) -> Turn:
+        return Turn(self.path or self._backend.engine.pool, number)
 
+    def _wait_for(self, turn: Turn, timeout: float, *, creating: bool = False) -> None:
+        if self.path and not self._is_known_writable:
+            self._require_writable(self.path, creating)
+        try:
+            if not turn.acquire(timeout):
+                raise self.lock_timeout_error()
+        except OSError as error:
+            raise StorageError(f"cannot use {self.path}-lock: {error.strerror}") from error
 
-def _close_idle_files() -> None:
-    """A child that inherited a SQLite connection would believe it held the parent's locks."""
-    for store in list(_stores):
-        if store.path and not store._is_borrowed:
-            store._engine.dispose()
+    def _require_writable(self, path: str, creating: bool) -> None:
+        """Checked first, so that a job that cannot write leaves no lock file behind."""
+        folder, exists = os.path.dirname(path), os.path.exists(path)
+        if not (exists or creating):
+            raise NotFoundError(f"there is no database at {self.address}")
+        if not os.path.isdir(folder):
+            raise StorageError(f"cannot create {self.address}: there is no folder {folder}")
+        if exists and not os.access(path, os.W_OK):
+            raise StorageError(f"cannot write to {self.address}: the file is read-only")
+        if not os.access(folder, os.W_OK):
+            raise StorageError(f"cannot write to {self.address}: its folder is read-only")
+        self._is_known_writable = exists
 
+    def _explain(self, error: Exception) -> NoReturn:
+        cause = error.orig if isinstance(error, DBAPIError) and error.orig else error
+        raise self._meaning(cause, getattr(error, "birchdb_address", self.address)) from cause
 
-def _drop_parents_connections() -> None:
-    for store in list(_stores):
-        if store.is_postgres:
-            store._engine.dispose(close=False)
-
-
-os.register_at_fork(before=_close_idle_files, after_in_child=_drop_parents_connections)
+    def _meaning(self, error: BaseException, address: str) -> BirchDBError:
+        code = getattr(error, "sqlstate", None) or getattr(error, "sqlite_errorname", "")
+        said = first_line(error)
+        if code == "55P03" or code.startswith("SQLITE_BUSY"):
+            return self.lock_timeout_error()
+        if code == "SQLITE_NOTADB":
+            return StorageError(f"{address} is not a SQLite database")
+        if code.startswith("SQLITE_CORRUPT"):
+            return CorruptionError(f"{address}: {said}; restore it from a backup")
+        if code in ("SQLITE_FULL", "SQLITE_IOERR_WRITE", "SQLITE_IOERR_SHMSIZE", "53100"):
+            return StorageError(
+                f"{address}: {said}. What was committed is kept; free some space and run again"
+            )
+        if code == "2BP01":
+            dependents = str(error).partition("DETAIL:")[2].partition("HINT:")[0].strip()
+            return ConflictError(
+                f"nothing was dropped, since {'; '.join(dependents.splitlines()[:3])}; "
+                "drop what depends on the tree first"
+            )
+        return StorageError(f"{address}: {said}")

@@ -1,4 +1,4 @@
-"""Locks between the threads and processes that share a SQLite file.
+"""Locks that are taken in turns, by threads and by the processes that share a SQLite file.
 
 SQLite's own lock does not queue, so a busy writer starves the rest, and up to 3.51.2 a commit
 that races another connection's checkpoint can corrupt the log. Writers take a lock here first.
@@ -9,84 +9,129 @@ import fcntl
 import os
 import threading
 import time
-from collections import defaultdict
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Hashable
+from contextlib import suppress
 
-_POLL_SECONDS = 0.002
+_SHORTEST_PAUSE = 0.0001
+_LONGEST_PAUSE = 0.004
+
+# A process's own record locks never block it, so its threads settle matters here.
+_holders: dict[tuple[Hashable, int], "Turn"] = {}
+# One descriptor a file, since closing any would release all the process's locks on it.
+_files: dict[str, tuple[int, set["Turn"]]] = {}
+_files_lock = threading.Lock()
 
 
-class _SharedFile:
-    """One descriptor a process, since closing any would release all its locks on the file."""
+def _forget_parents_locks() -> None:
+    global _files_lock
+    _holders.clear()
+    for descriptor, _ in _files.values():
+        os.close(descriptor)
+    _files.clear()
+    _files_lock = threading.Lock()
 
-    def __init__(self, path: str, mode: int) -> None:
-        self.descriptor = os.open(path, os.O_RDWR | os.O_CREAT, mode)
-        self.users = 0
-        self._thread_locks: dict[int, threading.Lock] = defaultdict(threading.Lock)
 
-    @contextmanager
-    def byte(self, offset: int, deadline: float) -> Iterator[None]:
-        with _registry_lock:
-            thread_lock = self._thread_locks[offset]
-        if not thread_lock.acquire(timeout=max(deadline - time.monotonic(), 0)):
-            raise TimeoutError
+os.register_at_fork(after_in_child=_forget_parents_locks)
+
+
+class Turn:
+    """One holding of a numbered lock. A `subject` that is a path is locked across processes.
+
+    `release` is safe however far `acquire` came, so Ctrl-C cannot leave the lock held.
+    """
+
+    def __init__(self, subject: Hashable, number: int = 0) -> None:
+        self._subject = subject
+        self._gate, self._lock = 2 * number, 2 * number + 1
+        self._descriptor: int | None = None
+
+    def acquire(self, timeout: float) -> bool:
+        """The next in line holds a gate while it waits, so the holder cannot cut back in."""
+        deadline = time.monotonic() + timeout
+        if isinstance(self._subject, str):
+            with _files_lock:
+                if self._subject not in _files:
+                    _files[self._subject] = _open(self._subject), set()
+                self._descriptor, users = _files[self._subject]
+                users.add(self)
+        # All who wait for the gate ask equally often, or newcomers would overtake the others.
+        if not self._take(self._gate, deadline, _LONGEST_PAUSE):
+            return False
+        is_held = self._take(self._lock, deadline, _SHORTEST_PAUSE)
+        self._give(self._gate)
+        return is_held
+
+    def release(self) -> None:
+        self._give(self._gate)
+        self._give(self._lock)
+        if isinstance(self._subject, str):
+            with _files_lock:
+                descriptor, users = _files.get(self._subject, (0, set()))
+                if self in users:
+                    users.remove(self)
+                    if not users:
+                        del _files[self._subject]
+                        os.close(descriptor)
+
+    def _take(self, byte: int, deadline: float, pause: float) -> bool:
+        key = self._subject, byte
+        while _holders.setdefault(key, self) is not self or not self._lock_byte(byte):
+            if time.monotonic() >= deadline:
+                return False
+            time.sleep(pause)
+            pause = min(1.3 * pause, _LONGEST_PAUSE)
+        return True
+
+    def _lock_byte(self, byte: int) -> bool:
+        if self._descriptor is None:
+            return True
         try:
-            while not self._try_lock(offset):
-                if time.monotonic() >= deadline:
-                    raise TimeoutError
-                time.sleep(_POLL_SECONDS)
-            yield
-        finally:
-            fcntl.lockf(self.descriptor, fcntl.LOCK_UN, 1, offset)
-            thread_lock.release()
-
-    def _try_lock(self, offset: int) -> bool:
-        try:
-            fcntl.lockf(self.descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB, 1, offset)
+            fcntl.lockf(self._descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB, 1, byte)
         except OSError as error:
             if error.errno not in (errno.EACCES, errno.EAGAIN):
                 raise
             return False
         return True
 
-
-_files: dict[str, _SharedFile] = {}
-_registry_lock = threading.Lock()
-
-
-def _forget_parents_locks() -> None:
-    global _registry_lock
-    _files.clear()
-    _registry_lock = threading.Lock()
-
-
-os.register_at_fork(after_in_child=_forget_parents_locks)
+    def _give(self, byte: int) -> None:
+        key = self._subject, byte
+        if _holders.get(key) is self:
+            try:
+                if self._descriptor is not None:
+                    fcntl.lockf(self._descriptor, fcntl.LOCK_UN, 1, byte)
+            finally:
+                del _holders[key]
 
 
-@contextmanager
-def _opened(database: str) -> Iterator[_SharedFile]:
-    with _registry_lock:
-        if database not in _files:
-            _files[database] = _SharedFile(f"{database}-lock", 0o666)
-        file = _files[database]
-        file.users += 1
-    try:
-        yield file
-    finally:
-        with _registry_lock:
-            file.users -= 1
-            if not file.users and _files.get(database) is file:
-                os.close(_files.pop(database).descriptor)
+def _open(database: str) -> int:
+    path = f"{database}-lock"
+    while True:
+        try:
+            return os.open(path, os.O_RDWR | os.O_NOFOLLOW)
+        except FileNotFoundError:
+            with suppress(FileExistsError):
+                return _create(path, database)
+        except PermissionError:
+            if not os.access(database, os.W_OK):
+                raise
+            _remove_if_unused(path)
 
 
-@contextmanager
-def held(database: str, number: int, timeout: float) -> Iterator[None]:
-    """Hold the database's lock of this number, or raise TimeoutError.
+def _create(path: str, database: str) -> int:
+    """Like SQLite's own side files, it takes the database's owner and permissions."""
+    descriptor = os.open(path, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o644)
+    with suppress(OSError):
+        status = os.stat(database)
+        os.fchmod(descriptor, status.st_mode & 0o666)
+        os.fchown(descriptor, status.st_uid if os.geteuid() == 0 else -1, status.st_gid)
+    return descriptor
 
-    The next in line holds a gate while it waits, so the holder cannot leave and cut back in.
-    """
-    deadline = time.monotonic() + timeout
-    with _opened(database) as file, ExitStack() as stack:
-        with file.byte(2 * number, deadline):
-            stack.enter_context(file.byte(2 * number + 1, deadline))
-        yield
+
+def _remove_if_unused(path: str) -> None:
+    """The database has been shared or handed over since its lock file was made."""
+    with suppress(FileNotFoundError), open(path, "rb") as file:
+        try:
+            fcntl.lockf(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        except OSError:
+            raise PermissionError(errno.EACCES, "another user's job holds it", path) from None
+        os.unlink(path)

@@ -1,18 +1,34 @@
 """The schema's version, and bringing it up to date. Alembic is imported only to migrate."""
 
-import threading
-from importlib.resources import files
-
 from birchdb.errors import StorageError
 from birchdb.store.connection import Store
+from birchdb.store.lock_file import Turn
 from birchdb.store.transaction import Transaction
 
 VERSION_TABLE = "birchdb_version"
 REVISIONS = ("0001",)
-_MIGRATION_LOCK = 0x6269726368  # "birch"
+_LOCK_SPACE = 0x62697263  # "birc"
 
-# Alembic keeps its context in module globals.
-_alembic_lock = threading.Lock()
+
+def lock_in_schema(tx: Transaction, name: str) -> None:
+    """A named lock until the transaction ends. On SQLite, a writer is alone already."""
+    if tx.is_postgres:
+        key = "hashtext(concat(current_schema(), ' ', ?::text))"
+        tx.sql(f"SELECT pg_advisory_xact_lock({_LOCK_SPACE}, {key})", [name])
+
+
+def require_latest(revision: str) -> None:
+    if revision != REVISIONS[-1]:
+        _require_known(revision)
+        raise StorageError(f"this database has the older format {revision}; run birchdb upgrade")
+
+
+def _require_known(revision: str) -> None:
+    if revision not in REVISIONS:
+        raise StorageError(
+            f"this database has format {revision}, from a newer birchdb; this one reads up to "
+            f"{REVISIONS[-1]}. Nothing was changed; upgrade birchdb"
+        )
 
 
 def _revision(tx: Transaction) -> str | None:
@@ -24,11 +40,8 @@ def _revision(tx: Transaction) -> str | None:
     if not tx.scalar(query, [VERSION_TABLE]):
         return None
     revision: str | None = tx.scalar(f"SELECT version_num FROM {VERSION_TABLE}")
-    if revision is not None and revision not in REVISIONS:
-        raise StorageError(
-            f"this database has format {revision}, from a newer birchdb; this one reads up to "
-            f"{REVISIONS[-1]}. Nothing was changed; upgrade birchdb"
-        )
+    if revision is not None:
+        _require_known(revision)
     return revision
 
 
@@ -45,6 +58,8 @@ def upgrade(store: Store) -> str | None:
     before = stored_revision(store)
     if before == REVISIONS[-1]:
         return before
+    from importlib.resources import files
+
     from alembic import command
     from alembic.config import Config
 
@@ -52,10 +67,22 @@ def upgrade(store: Store) -> str | None:
     location = str(files("birchdb.migrations"))
     config.set_main_option("script_location", location.replace("%", "%%"))
     store.create_file()
-    with _alembic_lock, store.write() as tx:
-        if tx.is_postgres:
-            tx.sql(f"SELECT pg_advisory_xact_lock({_MIGRATION_LOCK})")
-        if _revision(tx) != REVISIONS[-1]:
-            config.attributes["connection"] = tx.connection
+    with store.write() as tx:
+        lock_in_schema(tx, "migration")
+        revision = _revision(tx)
+        if revision == REVISIONS[-1]:
+            return before
+        if revision and tx.is_postgres:  # Every transaction on a tree reads this table first.
+            tx.sql(f"LOCK TABLE {VERSION_TABLE}")
+        config.attributes["connection"] = tx.connection
+        config.attributes["schema"] = (
+            tx.scalar("SELECT current_schema()::text") if tx.is_postgres else None
+        )
+        turn = Turn(command)  # Alembic keeps its context in module globals.
+        try:
+            if not turn.acquire(store.lock_timeout):
+                raise store.lock_timeout_error()
             command.upgrade(config, "head")
+        finally:
+            turn.release()
     return before

@@ -1,10 +1,11 @@
-"""One open transaction, with Core statements and the driver's faster plain SQL."""
+"""A connection's open transaction, with Core statements and the driver's faster plain SQL."""
 
 import itertools
 import re
-from collections.abc import Iterator, Sequence
-from contextlib import closing
-from functools import lru_cache
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing, contextmanager
+from functools import lru_cache, partial
 from typing import Any
 
 from sqlalchemy import Connection, CursorResult, Executable
@@ -28,23 +29,43 @@ def _numbered(statement: str) -> str:
 
 
 class Transaction:
-    def __init__(self, connection: Connection) -> None:
+    """Valid inside the `Store.read` or `Store.write` that gave it."""
+
+    def __init__(self, connection: Connection, address: str) -> None:
         self.connection = connection
         self.driver: Any = connection.connection.driver_connection
         self.is_postgres = connection.dialect.name == "postgresql"
+        self.address = address
+        self._cursors: list[Callable[[], Any]] = []
+        if self.is_postgres:
+            from psycopg import RawCursor, RawServerCursor
+            from psycopg.rows import tuple_row
+
+            self.new_cursor = partial(RawCursor, self.driver, row_factory=tuple_row)
+            self._new_stream = partial(RawServerCursor, self.driver, row_factory=tuple_row)
 
     def execute(self, statement: Executable, parameters: Any = None) -> CursorResult[Any]:
-        return self.connection.execute(statement, parameters)
+        try:
+            result = self.connection.execute(statement, parameters)
+        except Exception as error:
+            self._claim(error)
+            raise
+        if result.cursor is not None and not self.is_postgres:
+            self._cursors.append(weakref.ref(result.cursor))
+        return result
 
     def sql(self, statement: str, parameters: Sequence[Any] = ()) -> Any:
         """Run plain SQL with ? placeholders, and return the driver's cursor."""
-        if not self.is_postgres:
-            return self.driver.execute(statement, parameters)
-        from psycopg import RawCursor
-        from psycopg.rows import tuple_row
-
-        cursor = RawCursor(self.driver, row_factory=tuple_row)
-        return cursor.execute(_numbered(statement), parameters, binary=True)
+        try:
+            if self.is_postgres:
+                return self.new_cursor().execute(_numbered(statement), parameters, binary=True)
+            cursor = self.driver.execute(statement, parameters)
+        except Exception as error:
+            self._claim(error)
+            raise
+        if cursor.description:
+            self._cursors.append(weakref.ref(cursor))
+        return cursor
 
     def scalar(self, statement: str, parameters: Sequence[Any] = ()) -> Any:
         """The first value of the first row, or None."""
@@ -56,14 +77,31 @@ class Transaction:
     ) -> Iterator[list[tuple[Any, ...]]]:
         """A query's rows in lists, without ever holding them all."""
         if self.is_postgres:
-            from psycopg import RawServerCursor
-            from psycopg.rows import tuple_row
-
-            name = f"birchdb_{next(_cursor_numbers)}"
-            cursor: Any = RawServerCursor(self.driver, name, row_factory=tuple_row)
+            cursor: Any = self._new_stream(f"birchdb_{next(_cursor_numbers)}")
+            self._cursors.append(lambda: cursor)  # Kept alive, since it must be closed.
             cursor.execute(_numbered(statement), parameters, binary=True)
         else:
             cursor = self.sql(statement, parameters)
-        with closing(cursor):
-            while chunk := cursor.fetchmany(rows):
-                yield chunk
+        while chunk := cursor.fetchmany(rows):
+            yield chunk
+        cursor.close()
+
+    @contextmanager
+    def copy(self, statement: str) -> Iterator[Any]:
+        """PostgreSQL's COPY."""
+        try:
+            with closing(self.new_cursor()) as cursor, cursor.copy(statement) as copy:
+                yield copy
+        except Exception as error:
+            self._claim(error)
+            raise
+
+    def close_cursors(self) -> None:
+        """A half-read one, kept by a traceback, would hold its lock into later transactions."""
+        while self._cursors:
+            if (cursor := self._cursors.pop()()) is not None:
+                cursor.close()
+
+    def _claim(self, error: Exception) -> None:
+        """A job may have two databases open, and the message must name the right one."""
+        vars(error).setdefault("birchdb_address", self.address)

@@ -15,7 +15,7 @@ from sqlalchemy import (
 )
 
 from birchdb.store.layout import Layout
-from birchdb.store.transaction import Transaction
+from birchdb.store.transaction import Transaction, quote
 
 # Keys are only ever compared for equality, which is quickest byte by byte.
 _KEY_TEXT = Text().with_variant(Text(collation="C"), "postgresql")
@@ -75,5 +75,7 @@ def create(tx: Transaction, tree_id: int, layout: Layout) -> None:
 
 
 def drop(tx: Transaction, tree_id: int) -> None:
-    tx.sql(f"DROP TABLE IF EXISTS birchdb_labels_{tree_id}")
-    tx.sql(f"DROP TABLE IF EXISTS birchdb_rows_{tree_id}")
+    # Further along the search path, another tree may have the same id.
+    schema = tx.scalar("SELECT current_schema()::text") if tx.is_postgres else "main"
+    for kind in ("labels", "rows"):
+        tx.sql(f"DROP TABLE IF EXISTS {quote(schema)}.birchdb_{kind}_{tree_id}")
