@@ -237,7 +237,9 @@ class ClusterOptions(CutOptions):
     method: Any = _option(_method, "METHOD", "kmeans (default), ward, chameleon, rock and others.")
     seed: int | None = _option(_whole(0), "N", "The random seed (default 0).")
     fresh: bool | None = _flag("Do not start from the last run's centres.")
-    theta: float | None = _option(_number(1), "S", "rock: similarity of neighbours (default 0.5).")
+    theta: float | None = _option(
+        _number(1), "S", "rock: how alike neighbours are (default 0.5; 0.25 for baskets)."
+    )
     assign: str | None = _option(
         _one_of("rock", "knn"), "RULE", "How categorical rows are labelled: rock (default) or knn."
     )

@@ -4,10 +4,18 @@ from __future__ import annotations
 
 from dataclasses import asdict, dataclass, field
 from datetime import datetime
+from html import escape
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from birchdb.arrays import Flags, Floats, Ints
+
+
+def format_figure(value: Any) -> str:
+    """A number or a category, short enough for a table's cell."""
+    if value is None or isinstance(value, str):
+        return (value or "")[:30]
+    return f"{value:,.0f}" if 1000 <= abs(value) < 1e15 else f"{value:.4g}"
 
 
 class Result:
@@ -86,10 +94,22 @@ class Run(Result):
     def _array(self, name: str) -> Any:
         import numpy as np
 
-        return np.array([cluster[name] for cluster in self.clusters])
+        values = [cluster[name] for cluster in self.clusters]
+        # Clusters of baskets have lists of top items that differ in length.
+        return np.array(values, object if name == "center" and self.method == "rock" else None)
 
     def __repr__(self) -> str:
         return f"<Run {self.run_id}: {self.k} clusters of {self.n:,.0f} rows by {self.method}>"
+
+    def _repr_html_(self) -> str:
+        """A notebook shows the largest clusters, and the first columns of their centres."""
+        rows = [["cluster", "n", *self.columns[:10]]]
+        for cluster in sorted(self.clusters, key=lambda cluster: -cluster["n"])[:30]:
+            cells = [cluster["cluster_id"], cluster["n"], *cluster["center"][:10]]
+            rows.append([format_figure(cell) for cell in cells])
+        lines = ("".join(f"<td>{escape(cell)}</td>" for cell in row) for row in rows)
+        body = "".join(f"<tr>{line}</tr>" for line in lines)
+        return f"<table><caption>{escape(repr(self)[1:-1])}</caption>{body}</table>"
 
 
 @dataclass

@@ -35,8 +35,7 @@ def postgres_server_url():
         yield server.url
 
 
-@pytest.fixture
-def postgres_url(postgres_server_url):
+def _empty_schema(postgres_server_url):
     """An empty schema of its own, which is much quicker to make than a database."""
     import psycopg
 
@@ -46,6 +45,16 @@ def postgres_url(postgres_server_url):
         admin.execute(f"CREATE SCHEMA {schema}")
         yield url.render_as_string(hide_password=False)
         admin.execute(f"DROP SCHEMA {schema} CASCADE")
+
+
+@pytest.fixture
+def postgres_url(postgres_server_url):
+    yield from _empty_schema(postgres_server_url)
+
+
+@pytest.fixture
+def other_postgres_url(postgres_server_url):
+    yield from _empty_schema(postgres_server_url)
 
 
 @pytest.fixture(params=["sqlite", "postgres"])

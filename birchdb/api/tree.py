@@ -122,8 +122,8 @@ class Tree:
         *groups, clustering, labelling = split_options(options, *RUN_OPTIONS)
         reading, workers, columns, ingesting, shaping = groups
         tree, tree_options = self._tree, shaping.given()
-        is_numeric = kind_of(tree.record.options | tree_options) == "numeric"
-        runs.ask_of(tree, clustering, labelling.passes, numeric=is_numeric)
+        kind = kind_of(tree.record.options | tree_options)
+        runs.ask_of(tree, clustering, labelling.passes, kind=kind)  # Refuses before the ingest.
         with Job(tree, "run") as job, feeding(tree, source, reading, workers) as feed:
             ingested = None
             if feed.exists or tree.record.layout is None or columns.given() or ingesting.given():

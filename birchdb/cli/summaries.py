@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from birchdb.cli.terminal import print_table, say
-from birchdb.results import Condensed, Ingested, Labelled, Maintained, Merged, Run
+from birchdb.results import Condensed, Ingested, Labelled, Maintained, Merged, Run, format_figure
 
 _MOST_NAMES = 20
 _MOST_CLUSTERS = 30
@@ -15,12 +15,6 @@ _MOST_COLUMNS = 6
 def _names(names: Sequence[str]) -> str:
     more = f" and {len(names) - _MOST_NAMES:,} more" if len(names) > _MOST_NAMES else ""
     return ", ".join(name[:60] for name in names[:_MOST_NAMES]) + more
-
-
-def _figure(value: Any) -> str:
-    if value is None or isinstance(value, str):
-        return (value or "")[:30]
-    return f"{value:,.0f}" if 1000 <= abs(value) < 1e15 else f"{value:.4g}"
 
 
 def ingested(report: Ingested) -> None:
@@ -67,12 +61,12 @@ def run(result: Run) -> None:
 
 def _run_lines(run: dict[str, Any], note: str) -> None:
     say(
-        f"Run {run['run_id']}:   {run['k']:,} clusters of {_figure(run['n'])} rows "
+        f"Run {run['run_id']}:   {run['k']:,} clusters of {format_figure(run['n'])} rows "
         f"by {run['method']}{note}"
     )
     measures = ("squared_error", "weighted_diameter", "silhouette")
     quality = [
-        f"{name.replace('_', ' ')} {_figure(run[name])}"
+        f"{name.replace('_', ' ')} {format_figure(run[name])}"
         for name in measures
         if run[name] is not None
     ]
@@ -99,8 +93,8 @@ def _clusters(run: dict[str, Any]) -> None:
         if len(run["columns"]) == 1 and len(center) > 1:  # A cluster of baskets has its top items.
             cells = [_names(center[:3])]
         else:
-            cells = [_figure(value) for value in center[:_MOST_COLUMNS]] or [""]
-        rows.append([str(cluster["cluster_id"]), _figure(cluster["n"]), *cells])
+            cells = [format_figure(value) for value in center[:_MOST_COLUMNS]] or [""]
+        rows.append([str(cluster["cluster_id"]), format_figure(cluster["n"]), *cells])
     say("")
     print_table(["cluster", "n", *names], rows)
     left_out = {
@@ -114,7 +108,7 @@ def _clusters(run: dict[str, Any]) -> None:
 def tree(info: dict[str, Any]) -> None:
     settings = {name: value for name, value in info["settings"].items() if name != "n_features"}
     say(f"Tree:    {info['name']} in {info['database']}")
-    size = f"{_figure(info['n'])} rows in {info['n_entries']:,} entries"
+    size = f"{format_figure(info['n'])} rows in {info['n_entries']:,} entries"
     if "height" in info:
         size += f", {info['n_nodes']:,} pages, height {info['height']}"
         size += f", threshold {info['threshold']:.4g}"
@@ -150,7 +144,7 @@ def trees(infos: list[dict[str, Any]]) -> None:
     rows = [
         [
             info["name"],
-            _figure(info["n"]),
+            format_figure(info["n"]),
             f"{info['n_entries']:,}",
             str((info["run"] or {}).get("k", "")),
         ]
@@ -175,7 +169,7 @@ def linkage(merges: list[list[float]]) -> None:
 
 def merged(report: Merged) -> None:
     if report.merged:
-        say(f"Merged {_names(report.merged)}: {_figure(report.added)} rows added")
+        say(f"Merged {_names(report.merged)}: {format_figure(report.added)} rows added")
     if report.already_merged:
         say(f"Already merged: {_names(report.already_merged)}")
 

@@ -83,7 +83,8 @@ class LocalRows:
         if self.found is None and tree.record.shape.tracks_rows:
             return stored_rows(tree, only_new)
         if only_new not in self._coverages:
-            found, reading = require(self.found, tree), self.ingested and self.ingested.reading
+            found = require(self.found, tree)
+            reading = self.ingested.reading if self.ingested else None
             self._coverages[only_new] = source_rows(tree, found, reading, only_new, self.cleanup)
         return self._coverages[only_new]
 

@@ -39,9 +39,10 @@ class Asked:
 
 
 def ask(
-    stored: dict[str, Any], given: ClusterOptions, *, numeric: bool, passes: int | None = None
+    stored: dict[str, Any], given: ClusterOptions, *, kind: str, passes: int | None = None
 ) -> Asked:
     """Raises for whatever no data could make possible, so that it can be asked before ingesting."""
+    numeric = kind == "numeric"
     new = given.given()
     method = new.pop("method", None)
     clusterer = None if method is None or isinstance(method, str) else method
@@ -70,7 +71,8 @@ def ask(
     }
     if not numeric:
         _validate_for_categories(options)
-        return Asked({**_FOR_CATEGORIES, **options})
+        # Baskets share few items even when they are alike.
+        return Asked(_FOR_CATEGORIES | ({"theta": 0.25} if kind == "baskets" else {}) | options)
     if unused := new.keys() & _FOR_CATEGORIES.keys():
         raise InvalidValueError(f"{min(unused)} is for categorical trees, and this one is numeric")
     asked = Asked(options, clusterer)

@@ -20,14 +20,14 @@ if TYPE_CHECKING:
 
 
 def ask_of(
-    tree: OpenTree, options: ClusterOptions, passes: int | None = None, *, numeric: bool = True
+    tree: OpenTree, options: ClusterOptions, passes: int | None = None, *, kind: str = "numeric"
 ) -> Asked:
     stored = {}
     if tree.is_stored:
         with tree.reading() as access:
             stored = access.published_run().options if access.record.run_id else {}
     layout = tree.record.layout
-    return ask(stored, options, numeric=layout.is_numeric if layout else numeric, passes=passes)
+    return ask(stored, options, kind=layout.kind if layout else kind, passes=passes)
 
 
 def draft_run(tree: OpenTree, asked: Asked) -> Draft:

@@ -1,4 +1,4 @@
-"""The tables that all trees share, besides their pages. docs/format.md describes each."""
+"""The tables that all trees share, besides their pages. docs/sql.md describes each."""
 
 from typing import Any
 

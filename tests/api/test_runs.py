@@ -75,7 +75,7 @@ def test_lineage_follows_births_splits_and_merges_and_ids_are_not_reused(db, dat
         "SELECT run_id, event FROM t_lineage WHERE run_id > 1 AND event <> 'continued' ORDER BY 1"
     )
     assert query(database_url, events) == [(2, "born"), (4, "merged"), (5, "split")]
-    sizes = "SELECT count(*) FROM t_history WHERE created_at IS NOT NULL GROUP BY run_id ORDER BY run_id"
+    sizes = "SELECT count(created_at) FROM t_history GROUP BY run_id ORDER BY run_id"
     assert query(database_url, sizes) == [(10,), (11,), (11,), (10,), (11,)]
 
 
@@ -139,7 +139,8 @@ def test_readers_see_whole_runs_and_their_views_survive(db, database_url, monkey
     points, _ = blobs(500)
     tree = db.create_tree("t")
     tree.run(points, k=10)
-    view = "SELECT run_id, count(*) AS n_rows, count(DISTINCT cluster_id) AS k FROM t_labels JOIN t_clusters USING (cluster_id)"
+    view = """SELECT run_id, count(*) AS n_rows, count(DISTINCT cluster_id) AS k
+        FROM t_labels JOIN t_clusters USING (cluster_id)"""
     query(database_url, f"CREATE VIEW mine AS {view} GROUP BY run_id")
     show, seen = LabelStore.show, []
 
@@ -179,3 +180,9 @@ def test_an_impossible_request_is_refused_before_anything_is_stored(db):
         with pytest.raises(birchdb.InvalidValueError):
             db.run("t", blobs(50)[0], **options)
     assert db.trees() == []
+
+
+def test_a_notebook_shows_a_run_as_a_table_of_text(db):
+    run = db.run("t", pd.DataFrame({"<script>": [1.5, 1.5, 9.0]}), k=2)
+    assert repr(run) == "<Run 1: 2 clusters of 3 rows by kmeans>"
+    assert "<td>&lt;script&gt;</td></tr><tr><td>0</td><td>2</td><td>1.5</td>" in run._repr_html_()
