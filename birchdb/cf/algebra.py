@@ -18,12 +18,14 @@ from birchdb.compiled.lanes import (
     total,
     zero_doubles,
 )
+from birchdb.compiled.threads import map_ranges, thread_count
 
 D0, D1, D2, D3, D4 = range(5)
 RADIUS, DIAMETER, CENTROID = range(3)
 
 # By its radius alone, an entry of n points would swallow one that is T * sqrt(n) away.
 FARTHEST_IN_THRESHOLDS = 3.0
+_WORTH_THREADS = 2**18
 
 
 class Rule(NamedTuple):
@@ -143,11 +145,13 @@ def copy(cell: Pointer, other: Pointer, width: int) -> None:
 
 
 @kernel(_nrt=False)
-def add_into(cells: Floats, members: Ints, sums: Floats, places: Ints) -> None:
-    """Add each `cells[members[i]]` to `sums[places[i]]`. A sum keeps its oldest member's id."""
+def _add_into(cells: Floats, members: Ints, groups: Ints, first: int, sums: Floats) -> None:
+    """`sums` are those of the groups from `first` on."""
     width = (cells.shape[1] - MEAN) // 2
     for i in range(len(members)):
-        member, into = row_at(cells, members[i]), row_at(sums, places[i])
+        if not 0 <= groups[i] - first < len(sums):
+            continue
+        member, into = row_at(cells, members[i]), row_at(sums, groups[i] - first)
         if into[WEIGHT] == 0.0:
             copy(into, member, width)
         else:
@@ -157,9 +161,14 @@ def add_into(cells: Floats, members: Ints, sums: Floats, places: Ints) -> None:
 
 
 def summed(cells: Floats, groups: Ints, count: int, members: Ints | None = None) -> Floats:
-    """The sum of each group of the cells, or of those that `members` picks."""
+    """The sum of each group of the cells, or of those that `members` picks.
+
+    A sum keeps its oldest member's id.
+    """
     sums = np.zeros((count, cells.shape[1]))
-    add_into(cells, np.arange(len(cells)) if members is None else members, sums, groups)
+    picked = np.arange(len(cells)) if members is None else members
+    step = count // (thread_count() if len(picked) * cells.shape[1] > _WORTH_THREADS else 1) + 1
+    map_ranges(lambda a, b: _add_into(cells, picked, groups, a, sums[a:b]), count, step)
     return sums
 
 

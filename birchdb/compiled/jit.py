@@ -15,13 +15,14 @@ import xxhash
 from numba.core.caching import FunctionCache
 
 Function = TypeVar("Function", bound=Callable[..., Any])
+_njit: Any = numba.njit  # Its stubs leave out some of its options.
 
 
 def kernel(**options: Any) -> Callable[[Function], Function]:
     """Compile a function that Python calls: serial, without the GIL, and cached on disk."""
 
     def compile_lazily(function: Function) -> Function:
-        dispatcher = numba.njit(nogil=True, error_model="numpy", no_cfunc_wrapper=True, **options)(
+        dispatcher = _njit(nogil=True, error_model="numpy", no_cfunc_wrapper=True, **options)(
             function
         )
         # numba raises when no folder is writable; every process then compiles afresh.
@@ -34,9 +35,7 @@ def kernel(**options: Any) -> Callable[[Function], Function]:
 
 def subroutine(**options: Any) -> Callable[[Function], Function]:
     """Compile a function that only kernels call. Having no Python wrapper, it compiles faster."""
-    return numba.njit(
-        error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True, **options
-    )
+    return _njit(error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True, **options)
 
 
 class _KernelCache(FunctionCache):

@@ -1,7 +1,8 @@
 """Many rows at once, by each driver's fastest path, and vectors in rows."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cache
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -12,9 +13,11 @@ from birchdb.arrays import Floats, Ints
 from birchdb.errors import CorruptionError
 from birchdb.limits import MAX_NARROW_FEATURES
 from birchdb.store.transaction import Transaction, quote
+from birchdb.store.value_lists import among
 
 _VARIABLES_PER_STATEMENT = 2_000  # Past this, preparing the statement costs more than it saves.
 _FEW_ROWS = 16
+_END_MARK = -1e308
 _COPY_HEADER = b"PGCOPY\n\xff\r\n\0" + bytes(8)
 _COPY_TRAILER = b"\xff\xff"
 _FLOAT8_OID = 701
@@ -29,45 +32,56 @@ _POSTGRES_TYPES = (
 )
 
 
-def insert_rows(tx: Transaction, table: Table, columns: Mapping[str, Any]) -> None:
+Columns = Mapping[str, Any]
+
+
+def insert_rows(tx: Transaction, table: Table, columns: Columns) -> None:
     """Insert columns given as arrays or lists. A plain int is the same in every row.
 
     NaN is stored as NULL on SQLite and as NaN on PostgreSQL.
     """
-    count = next(len(values) for values in columns.values() if not isinstance(values, int))
-    if count:
-        (_copy if tx.is_postgres else _insert_many)(tx, table, columns, count)
+    if _row_count(columns):
+        insert_chunks(tx, table, [columns])
 
 
-def upsert_rows(tx: Transaction, table: Table, columns: Mapping[str, Any]) -> None:
-    """Like `insert_rows`, replacing stored rows. The key is a tree id and one array of ids."""
-    tree_column, id_column = table.primary_key.columns.keys()
-    ids = columns[id_column]
+def insert_chunks(tx: Transaction, table: Table, chunks: Iterable[Columns]) -> None:
+    """PostgreSQL stores each chunk while the next is being made, which must not use `tx`."""
+    if tx.is_postgres:
+        _copy(tx, table, iter(chunks))
+        return
+    for columns in chunks:
+        _insert_many(tx, table, columns)
+
+
+def upsert_chunks(
+    tx: Transaction, table: Table, tree_id: int, ids: Ints, chunks: Iterable[Columns]
+) -> None:
+    """Insert or replace the rows with these ids, in a table whose key is a tree id and an id."""
     if tx.is_postgres and len(ids) > _FEW_ROWS:
-        condition, parameters = among(tx, id_column, ids)
-        statement = f"DELETE FROM {table.name} WHERE {tree_column} = ? AND {condition}"
-        tx.sql(statement, (columns[tree_column], *parameters))
-        _copy(tx, table, columns, len(ids))
+        delete_among(tx, table, tree_id, ids)
+        _copy(tx, table, iter(chunks))
     elif len(ids):
-        if tx.is_postgres:  # Only COPY takes a vector in its encoded form.
-            columns = {name: _as_arrays(values) for name, values in columns.items()}
-        _insert_many(tx, table, columns, len(ids), _on_conflict(table))
+        for columns in chunks:
+            if tx.is_postgres:  # Only COPY takes a vector in its encoded form.
+                columns = {name: _as_arrays(values) for name, values in columns.items()}
+            _insert_many(tx, table, columns, _on_conflict(table))
+
+
+def delete_among(tx: Transaction, table: Table, tree_id: int, ids: Ints) -> None:
+    if len(ids):
+        condition, parameters = among(tx, table.primary_key.columns.keys()[1:], [ids])
+        statement = f"DELETE FROM {table.name} WHERE tree_id = ? AND {condition}"
+        tx.sql(statement, (tree_id, *parameters))
+
+
+def _row_count(columns: Columns) -> int:
+    return next(len(values) for values in columns.values() if not isinstance(values, int))
 
 
 def _as_arrays(values: Any) -> Any:
     if not (isinstance(values, list) and isinstance(values[0], bytes)):
         return values
     return np.frombuffer(b"".join(values), _array_format_of(values[0]))["cells"]["value"].tolist()
-
-
-def among(tx: Transaction, column: str, ids: Ints) -> tuple[str, tuple[Any, ...]]:
-    """A condition that a column is one of these ids, and its parameters."""
-    if len(ids) == 1:
-        return f"{column} = ?", (int(ids[0]),)
-    listed = orjson.dumps(ids.tolist()).decode()
-    if tx.is_postgres:
-        return f"{column} = ANY(?::text::int8[])", ("{" + listed[1:-1] + "}",)
-    return f"{column} IN (SELECT value FROM json_each(?))", (listed,)
 
 
 @cache
@@ -84,9 +98,8 @@ def _as_list(values: Any) -> Sequence[Any]:
     return (values.view(np.int8) if values.dtype == bool else values).tolist()
 
 
-def _insert_many(
-    tx: Transaction, table: Table, columns: Mapping[str, Any], count: int, tail: str = ""
-) -> None:
+def _insert_many(tx: Transaction, table: Table, columns: Columns, tail: str = "") -> None:
+    count = _row_count(columns)
     bound = [values for values in columns.values() if not isinstance(values, int)]
     row = ",".join(str(values) if isinstance(values, int) else "?" for values in columns.values())
     head = f"INSERT INTO {table.name} ({','.join(map(quote, columns))}) VALUES "
@@ -105,7 +118,9 @@ def _insert_many(
             start = stop
 
 
-def _copy(tx: Transaction, table: Table, columns: Mapping[str, Any], count: int) -> None:
+def _copy(tx: Transaction, table: Table, chunks: Iterator[Columns]) -> None:
+    if (columns := next(chunks, None)) is None:
+        return
     types = [
         next(rest for kind, *rest in _POSTGRES_TYPES if isinstance(table.c[name].type, kind))
         for name in columns
@@ -117,18 +132,18 @@ def _copy(tx: Transaction, table: Table, columns: Mapping[str, Any], count: int)
     statement = f"COPY {table.name} ({','.join(map(quote, columns))}) FROM STDIN (FORMAT BINARY)"
     with tx.driver.cursor() as cursor, cursor.copy(statement) as copy:
         if is_fixed:
-            dtypes = [dtype for _, dtype in types]
-            copy.write(
-                _COPY_HEADER + _packed(list(columns.values()), dtypes, count) + _COPY_TRAILER
-            )
+            copy.write(_COPY_HEADER)
+            for chunk in chain([columns], chunks):
+                dtypes = [dtype for _, dtype in types]
+                copy.write(_packed(list(chunk.values()), dtypes, _row_count(chunk)))
+            copy.write(_COPY_TRAILER)
             return
         copy.set_types([name for name, _ in types])
-        lists = [
-            [values] * count if isinstance(values, int) else _as_list(values)
-            for values in columns.values()
-        ]
-        for row in zip(*lists, strict=True):
-            copy.write_row(row)
+        for chunk in chain([columns], chunks):
+            count = _row_count(chunk)
+            lists = [[v] * count if isinstance(v, int) else _as_list(v) for v in chunk.values()]
+            for row in zip(*lists, strict=True):
+                copy.write_row(row)
 
 
 def _packed(columns: list[Any], dtypes: list[Any], count: int) -> bytes:
@@ -144,9 +159,15 @@ def _packed(columns: list[Any], dtypes: list[Any], count: int) -> bytes:
     return rows.tobytes()
 
 
+def _as_bytes(matrix: Any) -> list[bytes]:
+    if not (size := matrix.shape[1] * matrix.itemsize):
+        return [b""] * len(matrix)
+    return matrix.view(f"V{size}").ravel().tolist()
+
+
 def encode_blobs(matrix: Floats) -> list[bytes]:
     """Each row as little-endian doubles."""
-    return [row.tobytes() for row in np.ascontiguousarray(matrix, "<f8")]
+    return _as_bytes(np.ascontiguousarray(matrix, "<f8"))
 
 
 def decode_blobs(blobs: Sequence[Any], width: int) -> Floats:
@@ -173,7 +194,7 @@ def encode_vectors(tx: Transaction, matrix: Floats) -> list[Any]:
         arrays["head"] = (1, 0, _FLOAT8_OID, width, 1)
         arrays["cells"]["size"] = 8
         arrays["cells"]["value"] = matrix
-        return [array.tobytes() for array in arrays]
+        return _as_bytes(arrays[:, None])
     if width > MAX_NARROW_FEATURES:
         return encode_blobs(matrix)
     text = orjson.dumps(np.ascontiguousarray(matrix), option=orjson.OPT_SERIALIZE_NUMPY).decode()
@@ -185,13 +206,26 @@ def select_vector(tx: Transaction, column: str) -> str:
     return f"array_send({column})" if tx.is_postgres else column
 
 
+def _parse_json(texts: Sequence[str], width: int) -> Floats:
+    """As one flat list, which is twice as quick, with a mark to show where each vector ended."""
+    if not texts:
+        return np.empty((0, width))
+    marked = "\0".join([*texts, "[0]"]).replace("]\0[", f",{_END_MARK},")
+    try:
+        flat = np.fromiter(orjson.loads(marked), np.float64)[:-1].reshape(len(texts), width + 1)
+        if (flat[:, -1] == _END_MARK).all():
+            return np.ascontiguousarray(flat[:, :-1])
+    except ValueError:  # Spaces around a vector, or no values at all.
+        pass
+    return np.array([orjson.loads(text) for text in texts], np.float64).reshape(len(texts), width)
+
+
 def decode_vectors(tx: Transaction, values: Sequence[Any], width: int) -> Floats:
     if not tx.is_postgres and width > MAX_NARROW_FEATURES:
         return decode_blobs(values, width)
     try:
         if not tx.is_postgres:
-            parsed = orjson.loads("[" + ",".join(values) + "]")
-            return np.array(parsed, np.float64).reshape(len(values), width)
+            return _parse_json(values, width)
         layout = _array_format(width)
         if any(len(value) != layout.itemsize for value in values):
             raise ValueError

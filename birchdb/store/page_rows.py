@@ -168,14 +168,6 @@ def fetch_nodes(
         return nodes[np.argsort(nodes[:, NODE])]
 
 
-def delete_among(tx: Transaction, table: Any, tree_id: int, column: str, ids: Ints) -> None:
-    if len(ids):
-        condition, parameters = bulk.among(tx, column, ids)
-        tx.sql(
-            f"DELETE FROM {table.name} WHERE tree_id = ? AND {condition}", (tree_id, *parameters)
-        )
-
-
 def delete_nodes_and_entries(tx: Transaction, tree_id: int) -> None:
     for table in (page_tables.nodes, page_tables.entries):
         tx.sql(f"DELETE FROM {table.name} WHERE tree_id = ?", (tree_id,))

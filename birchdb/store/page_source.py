@@ -1,5 +1,7 @@
 """A tree's stored pages, as its cache reads and writes them."""
 
+from collections.abc import Iterator
+
 import numpy as np
 
 from birchdb.arrays import Floats, Ints
@@ -8,6 +10,7 @@ from birchdb.store import bulk, page_rows, page_tables
 from birchdb.store.page_head import Head
 from birchdb.store.page_rows import Entries
 from birchdb.store.transaction import Transaction
+from birchdb.store.value_lists import among
 from birchdb.tree import layout
 from birchdb.tree.layout import COUNT, LEVEL, NEXT, NODE, PREV
 from birchdb.tree.pages import Changes, positions_in, slots_of
@@ -25,9 +28,9 @@ class StoredPages:
         self._is_blank = head.next_node_id == 1 and not head.n_set_aside
         self.has_written = False
 
-    def read(self, node_ids: Ints) -> tuple[Ints, Floats]:
+    def read(self, node_ids: Ints) -> tuple[Ints, Floats, Ints]:
         tx, tree_id = self._tx, self._tree_id
-        condition, parameters = bulk.among(tx, "node_id", node_ids)
+        condition, parameters = among(tx, ["node_id"], [node_ids])
         found = page_rows.fetch_nodes(tx, tree_id, condition, parameters)
         entries = page_rows.fetch_entries(tx, tree_id, self._n_features, condition, parameters)
         nodes = np.zeros((len(found), layout.NODE_FIELDS), np.int64)
@@ -38,31 +41,30 @@ class StoredPages:
         nodes[:, COUNT] = ends - np.searchsorted(owners, nodes[:, NODE])
         if nodes[:, COUNT].sum() < len(owners):
             raise damage(f"node {np.setdiff1d(owners, nodes[:, NODE])[0]} is missing")
-        cells = entries.cells[order]
-        self._validate(nodes, Entries(owners, entries.slots[order], cells))
-        return nodes, cells
+        self._validate(nodes, owners, entries.slots[order], entries.cells[order, ID])
+        return nodes, entries.cells, order
 
-    def _validate(self, nodes: Ints, entries: Entries) -> None:
+    def _validate(self, nodes: Ints, owners: Ints, slots: Ints, cell_ids: Floats) -> None:
         settings, head = self._summary.settings, self._summary.pages.head
         links, counts, is_inner = nodes[:, PREV : NEXT + 1], nodes[:, COUNT], nodes[:, LEVEL] != 0
         capacities = np.where(is_inner, settings.branching, settings.leaf_size)
         link_ends = np.where(is_inner, 1, head[layout.NEXT_NODE_ID])[:, None]
         is_inner_entry = np.repeat(is_inner, counts)
-        ids = np.where(is_inner_entry, -entries.cells[:, ID], entries.cells[:, ID])
+        ids = np.where(is_inner_entry, -cell_ids, cell_ids)
         id_ends = np.where(is_inner_entry, head[layout.NEXT_NODE_ID], head[layout.NEXT_ENTRY_ID])
         is_astray = (links < 0) | (links >= link_ends) | (links == nodes[:, :1])
         for node_ids, is_wrong, what in (
             (nodes[:, NODE], nodes[:, LEVEL] < 0, "has an impossible level"),
             (nodes[:, NODE], (counts == 0) | (counts > capacities), "is empty or overfull"),
             (nodes[:, NODE], is_astray.any(axis=1), "has a broken link"),
-            (entries.owners, entries.slots != slots_of(counts), "has a slot missing or doubled"),
-            (entries.owners, (ids < 1) | (ids >= id_ends), "has an entry with an impossible id"),
+            (owners, slots != slots_of(counts), "has a slot missing or doubled"),
+            (owners, (ids < 1) | (ids >= id_ends), "has an entry with an impossible id"),
         ):
             if is_wrong.any():
                 raise damage(f"node {node_ids[is_wrong][0]} {what}")
 
     def locate(self, ids: Ints) -> Ints:
-        condition, parameters = bulk.among(self._tx, "entry_id", ids)
+        condition, parameters = among(self._tx, ["entry_id"], [ids])
         rows = self._tx.sql(
             "SELECT entry_id, node_id FROM birchdb_entries "
             f"WHERE tree_id = ? AND {condition} AND node_id BETWEEN 1 AND ?",
@@ -74,18 +76,26 @@ class StoredPages:
 
     def write(self, changes: Changes) -> None:
         tx, tree_id = self._tx, self._tree_id
-        if not self._is_blank:
-            page_rows.delete_among(tx, page_tables.nodes, tree_id, "node_id", changes.gone_nodes)
-            page_rows.delete_among(tx, page_tables.entries, tree_id, "entry_id", changes.gone_ids)
-        put = bulk.insert_rows if self._is_blank else bulk.upsert_rows
-        put(tx, page_tables.nodes, page_rows.node_columns(tree_id, changes.nodes, self._version))
+        nodes = [page_rows.node_columns(tree_id, changes.nodes, self._version)]
+        entries = self._entry_chunks(changes)
+        if self._is_blank:
+            bulk.insert_chunks(tx, page_tables.nodes, nodes)
+            bulk.insert_chunks(tx, page_tables.entries, entries)
+        else:
+            ids = changes.cells[changes.members, ID].astype(np.int64)
+            bulk.delete_among(tx, page_tables.nodes, tree_id, changes.gone_nodes)
+            bulk.delete_among(tx, page_tables.entries, tree_id, changes.gone_ids)
+            bulk.upsert_chunks(tx, page_tables.nodes, tree_id, changes.nodes[:, NODE], nodes)
+            bulk.upsert_chunks(tx, page_tables.entries, tree_id, ids, entries)
+        self.has_written, self._is_blank = True, False
+
+    def _entry_chunks(self, changes: Changes) -> Iterator[bulk.Columns]:
         metric, step = self._summary.rule.metric[0], page_rows.entries_per_chunk(self._n_features)
         for start in range(0, len(changes.members), step):
             part = slice(start, start + step)
             cells = changes.cells[changes.members[part]]
             entries = Entries(changes.owners[part], changes.slots[part], cells)
-            put(tx, page_tables.entries, page_rows.entry_columns(tx, tree_id, entries, metric))
-        self.has_written, self._is_blank = True, False
+            yield page_rows.entry_columns(self._tx, self._tree_id, entries, metric)
 
     def clear(self) -> None:
         if not self._is_blank:

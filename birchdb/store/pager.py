@@ -23,6 +23,7 @@ from birchdb.store import bulk, page_rows, page_tables
 from birchdb.store.page_head import Head, read_head, read_version, update_head
 from birchdb.store.page_source import StoredPages
 from birchdb.store.transaction import Transaction
+from birchdb.store.value_lists import among
 from birchdb.tree import layout
 from birchdb.tree.engine import CFTree
 from birchdb.tree.forwards import Forwards
@@ -84,7 +85,7 @@ class Pager:
     def _evict_changed(self, tx: Transaction, tree: CFTree, version: int) -> None:
         pages = tree.summary.pages
         frames = np.flatnonzero(pages.nodes[:, NODE])
-        condition, parameters = bulk.among(tx, "node_id", pages.nodes[frames, NODE])
+        condition, parameters = among(tx, ["node_id"], [pages.nodes[frames, NODE]])
         current = page_rows.fetch_nodes(
             tx, self._tree_id, f"version <= ? AND {condition}", (version, *parameters)
         )
@@ -94,7 +95,7 @@ class Pager:
         old, new = forwards.flattened()
         if not len(old):
             return
-        condition, parameters = bulk.among(tx, "entry_id", old)
+        condition, parameters = among(tx, ["entry_id"], [old])
         rows = tx.sql(
             f"DELETE FROM birchdb_forwards WHERE tree_id = ? AND {condition} "
             "RETURNING old_id, entry_id",

@@ -231,6 +231,11 @@ class Block:
             sum_into_parents(pages, changed, parent_of[changed])
         return dealt[np.repeat(bounds[:-1], rejected) + slots_of(rejected)], leaves.repeat(rejected)
 
+    def load_paths(self) -> None:
+        """Load the pages that the rows will probably need, in a query for each level."""
+        leaves = np.unique(self._route_to_leaves())
+        self._pages.load(leaves[next(self._pages.in_groups(len(leaves)))])
+
     def _route_to_leaves(self) -> Ints:
         pages, head = self._pages, self._pages.head
         reached = np.full(len(self._rows), head[layout.ROOT])

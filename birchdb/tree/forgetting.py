@@ -9,7 +9,7 @@ import numpy as np
 
 from birchdb.arrays import Flags, Floats, Ints
 from birchdb.cf.algebra import FARTHEST_IN_THRESHOLDS, Rule, gap_squared, summed
-from birchdb.cf.cells import MEAN, ROWS, WEIGHT, features_of
+from birchdb.cf.cells import ERROR, MEAN, ROWS, WEIGHT, features_of
 from birchdb.compiled.jit import kernel, subroutine
 from birchdb.compiled.lanes import Pointer, past, row_at
 from birchdb.compiled.threads import map_ranges
@@ -31,7 +31,7 @@ def _could_hold(entry: Pointer, row: Pointer, width: int) -> bool:
 
 
 @kernel(_nrt=False)
-def _find_holders(entries: Floats, rule: Rule, rows: Floats, holders: Ints) -> None:
+def _find_holders(entries: Floats, rule: Rule, stray: float, rows: Floats, holders: Ints) -> None:
     """Replace each guess that cannot be right. -1 stands for no guess, and then for no holder."""
     metric, width = row_at(rule.metric, 0), rule.metric.shape[1]
     for i in range(len(rows)):
@@ -39,7 +39,7 @@ def _find_holders(entries: Floats, rule: Rule, rows: Floats, holders: Ints) -> N
         if holders[i] >= 0 and _could_hold(row_at(entries, holders[i]), row, width):
             continue
         holder, least, closest = -1, np.inf, -1
-        reach = _STRAY * _STRAY * rule.threshold_squared
+        reach = stray * stray
         for candidate in range(len(entries)):
             entry = row_at(entries, candidate)
             gap = gap_squared(past(entry, MEAN), past(row, MEAN), metric, width)
@@ -64,7 +64,11 @@ def _find_neighbours(pools: Floats, rule: Rule, needy: Ints, neighbours: Ints) -
 def remainders(entries: Floats, rule: Rule, rows: Floats, guesses: Ints) -> tuple[Ints, Floats]:
     """Each entry's pool, and what each pool has left. An emptied pool has no rows."""
     holders, step = guesses.copy(), _PAIRS_PER_TASK // (len(entries) + 1) + 1
-    map_ranges(lambda a, b: _find_holders(entries, rule, rows[a:b], holders[a:b]), len(rows), step)
+    # Entries that were charged by guesswork have moved, and may be far from their own rows.
+    stray = np.inf if entries[:, ERROR].max() >= 1 else _STRAY * np.sqrt(rule.threshold_squared)
+    map_ranges(
+        lambda a, b: _find_holders(entries, rule, stray, rows[a:b], holders[a:b]), len(rows), step
+    )
     if (holders < 0).any():
         raise InvalidValueError(
             f"row {np.argmax(holders < 0)} is not in the tree, so nothing was forgotten"
@@ -101,6 +105,7 @@ def _left_over(held: Floats, taken: Floats) -> tuple[Floats, Flags]:
     view = features_of(left)
     view.n[:], view.mean[:], view.ssd[:] = after.n, after.mean, np.maximum(after.ssd, 0)
     left[:, ROWS] = np.where(is_used_up, 0, np.maximum(held[:, ROWS] - taken[:, ROWS], 1))
+    left[(leaving.n > 0) & before.ssd.any(axis=1), ERROR] = 1
     return left, np.where(is_used_up, is_same.all(axis=1), is_sound)
 
 

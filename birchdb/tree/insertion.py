@@ -8,7 +8,7 @@ from birchdb.cf.cells import ID, MEAN, WEIGHT
 from birchdb.compiled.jit import kernel, subroutine
 from birchdb.compiled.lanes import Pointer, past, row_at
 from birchdb.tree import layout
-from birchdb.tree.layout import COUNT, DIRTY, NEXT, NODE, PREV, Arrays
+from birchdb.tree.layout import COUNT, DIRTY, LEVEL, NEXT, NODE, PREV, Arrays
 from birchdb.tree.pages import Pages
 from birchdb.tree.splitting import (
     extreme_pair,
@@ -51,8 +51,9 @@ def _descend(tree: Arrays, rule: Rule, cell: Pointer, path: Ints) -> bool:
 def _split_upwards(tree: Arrays, rule: Rule, path: Ints, scratch: Floats) -> int:
     """Split each overfull page on the path. Returns the highest level that is up to date."""
     head, length, width = row_at(tree.head, 0), tree.cells.shape[1], rule.metric.shape[1]
-    level, frame = np.int64(0), row_at(path, 0)[0]
+    frame = row_at(path, 0)[0]
     node = row_at(tree.nodes, frame)
+    level = node[LEVEL]
     while node[COUNT] > (tree.branching if level else tree.leaf_size):
         twin_frame = new_frame(tree, level)
         twin = row_at(tree.nodes, twin_frame)
@@ -128,7 +129,7 @@ def _insert_from(
             holders[i] = int(entry[ID])
         elif head[layout.LEAF_ENTRIES] < most_entries:
             will_split = leaf[COUNT] == tree.leaf_size
-            if will_split and not is_linked(tree, leaf, np.int64(NEXT)):
+            if will_split and not is_linked(tree, leaf, NEXT):
                 return i
             entry = past(page, leaf[COUNT] * length)
             copy(entry, cell, width)

@@ -1,6 +1,6 @@
 """Phase 1: the order and the means by which one call's rows enter the tree.
 
-Within a call the tree may hold twice its budget, so that it is rebuilt seldom and chooses its
+Within a call the tree may hold up to twice its budget, so that it is rebuilt seldom and chooses its
 merges among many. It is within the budget again when the call returns.
 """
 
@@ -23,38 +23,48 @@ SMALLEST_BLOCK = 256
 _USUAL_BLOCK = 2**17
 _LARGEST_BLOCK = 2**20
 _SAMPLE_IN_BUDGETS = 16
+_RUN = 512
+_WORTH_LOADING_AHEAD = 8
+_OVERDRAFT = 2
+_WIDE_OVERDRAFT = 1.25  # Wide entries cost more to merge, and gain less from the choice.
+_WIDE = 64
 _ENTRIES_SCANNED_PER_ROW = 64
 _LONG_WORK = 2**25  # Values.
 
 
-class _Schedule:
-    """A batch's rows: first an even sample in a scattered order, then the others in their own.
+def _scattered(count: int) -> Ints:
+    """0 to count - 1, in an order of which every stretch is evenly spread."""
+    leap = int(count * (math.sqrt(5) - 1) / 2)
+    while math.gcd(leap, count) != 1:
+        leap += 1
+    return np.arange(count) * leap % count
 
-    The tree then knows the whole batch's shape early on, even if the batch is sorted.
+
+class _Schedule:
+    """A batch's rows: an even sample, and then the others in short runs, both scattered.
+
+    The tree sees the whole batch's shape early, and grows evenly, even if the batch is sorted.
     """
 
     def __init__(self, count: int, sample_size: int) -> None:
-        self._count, self._next = count, 0
-        self._step = max(count // sample_size, 1) | 1 if sample_size else 0
-        self._ahead = np.zeros(0, np.int64)
-        if self._step:
-            size = -(-count // self._step)
-            leap = int(size * (math.sqrt(5) - 1) / 2)
-            while math.gcd(leap, size) != 1:
-                leap += 1
-            self._ahead = np.arange(size) * leap % size * self._step
-        self.left = count
+        self._count = self.left = count
+        if not sample_size:
+            self._ahead, self._run, self._starts = np.arange(count), np.arange(0), np.arange(0)
+            return
+        step = max(count // sample_size, 1) | 1
+        length = step * -(-_RUN // step)
+        self._ahead = _scattered(-(-count // step)) * step
+        self._run = np.flatnonzero(np.arange(length) % step)
+        self._starts = _scattered(-(-count // length)) * length
 
     def take(self, most: int) -> Ints:
-        if len(self._ahead):
-            rows, self._ahead = self._ahead[:most], self._ahead[most:]
-        else:
-            start, self._next = self._next, min(self._next + most, self._count)
-            rows = np.arange(start, self._next)
-            if self._step:
-                is_new = np.ones(len(rows), bool)
-                is_new[-start % self._step :: self._step] = False
-                rows = rows[is_new]
+        if not len(self._ahead):
+            starts, self._starts = np.split(self._starts, [most // len(self._run) + 1])
+            self._ahead = (starts[:, None] + self._run).ravel()
+            if starts.max() + self._run[-1] >= self._count:
+                self._ahead = self._ahead[self._ahead < self._count]
+            most = len(self._ahead)
+        rows, self._ahead = self._ahead[:most], self._ahead[most:]
         self.left -= len(rows)
         return rows
 
@@ -67,13 +77,16 @@ class Loader:
     def __init__(self, summary: Summary) -> None:
         self._summary, self._pages = summary, summary.pages
         self._budget = summary.settings.max_entries or NO_LIMIT
-        self._limit = min(max(2 * self._budget, 2 * SMALLEST_BLOCK), NO_LIMIT)
+        overdraft = _OVERDRAFT if summary.settings.n_features <= _WIDE else _WIDE_OVERDRAFT
+        self._limit = min(max(int(overdraft * self._budget), 2 * SMALLEST_BLOCK), NO_LIMIT)
         self._piece = min(self._limit, cells_per_chunk(self._pages))
         self._first_new_id = int(self._pages.head[layout.NEXT_ENTRY_ID])
 
     def load_rows(self, batch: Batch) -> None:
         count = len(batch.points)
         if count < SMALLEST_BLOCK:
+            if count >= _WORTH_LOADING_AHEAD and self._has_uncached_pages():
+                Block(self._pages, self._summary.rule, batch, np.arange(count)).load_paths()
             self._place_rows(batch, slice(None))
         elif batch.points.size < _LONG_WORK:
             for _ in self._load_blocks(batch):
@@ -109,6 +122,9 @@ class Loader:
                     piece = slice(start, start + self._piece)
                     self._place_rows(batch, rows[piece], leaves[piece])
             yield left - schedule.left
+
+    def _has_uncached_pages(self) -> bool:
+        return bool(self._pages.head[layout.HEIGHT] > 1) and not self._pages.is_all_cached
 
     def _block_size(self) -> int:
         """No more than the tree has seen, since the block meets the tree as it was."""

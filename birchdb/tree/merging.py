@@ -20,7 +20,7 @@ from birchdb.tree.partition import partition
 _WINDOW = 96
 _WIDE_WINDOW = 48
 _WIDE = 64
-_WINDOWS_PER_TASK = 16
+_WINDOWS_PER_TASK = 12
 _SURPLUS = 2.5
 _HUGE = 1e300
 _WEIGHT, _ROWS, _SCATTER, _COST, _EXTENT = range(5)

@@ -7,11 +7,13 @@ import numpy as np
 
 from birchdb.arrays import Floats, Ints
 from birchdb.cf.cells import CHANGED, ID, cell_width
+from birchdb.compiled.threads import map_ranges
 from birchdb.tree import layout
 from birchdb.tree.layout import COUNT, DEAD, DIRTY, LEVEL, NEXT, NODE, PREV, USED, Arrays
 from birchdb.tree.settings import TreeSettings
 from birchdb.tree.values import damage
 
+_VALUES_PER_COPY = 2**16
 _FIRST_FRAMES = 16
 _FEWEST_FRAMES = 8
 
@@ -29,8 +31,11 @@ class Changes(NamedTuple):
 
 
 class PageSource(Protocol):
-    def read(self, node_ids: Ints) -> tuple[Ints, Floats]:
-        """The rows of `Arrays.nodes` for those of these ids that exist, and then their cells."""
+    def read(self, node_ids: Ints) -> tuple[Ints, Floats, Ints]:
+        """The rows of `Arrays.nodes` for those of these ids that exist, and then their cells.
+
+        The cells come in any order, with the order that puts them in their pages.
+        """
 
     def locate(self, ids: Ints) -> Ints:
         """The node that holds each of these ascending cell ids, or 0."""
@@ -52,6 +57,15 @@ def grown(array: Any, length: int) -> Any:
     return longer
 
 
+def copy_rows(source: Floats, from_rows: Ints, target: Floats, to_rows: Ints) -> None:
+    """In pieces that stay in the processor's cache."""
+
+    def work(start: int, stop: int) -> None:
+        target[to_rows[start:stop]] = source[from_rows[start:stop]]
+
+    map_ranges(work, len(to_rows), _VALUES_PER_COPY // source.shape[1] + 1)
+
+
 class Pages:
     def __init__(self, settings: TreeSettings, cache_bytes: float | None = None) -> None:
         self.settings = settings
@@ -68,7 +82,7 @@ class Pages:
         self.gone_ids: list[Ints] = []
         self.gone_nodes: list[Ints] = []
         self.cells = np.empty((0, self.width))
-        self.drop_cache()
+        self._drop_cache()
 
     @property
     def arrays(self) -> Arrays:
@@ -85,7 +99,11 @@ class Pages:
             settings.leaf_size,
         )
 
-    def drop_cache(self) -> None:
+    @property
+    def is_all_cached(self) -> bool:
+        return bool(np.count_nonzero(self.nodes[:, COUNT]) >= self.head[layout.NODE_COUNT])
+
+    def _drop_cache(self) -> None:
         frames = max(len(self.cells) // self.stride, 1)
         self.nodes = np.zeros((frames, layout.NODE_FIELDS), np.int64)
         self.free = np.arange(frames)[::-1].copy()
@@ -98,7 +116,7 @@ class Pages:
         self.head[[layout.ROOT, layout.HEIGHT, layout.LEAF_ENTRIES, layout.NODE_COUNT]] = 0
         self.head[layout.NEXT_NODE_ID] = 1
         self.gone_ids, self.gone_nodes = [], []
-        self.drop_cache()
+        self._drop_cache()
         if self.source:
             self.source.clear()
 
@@ -166,16 +184,16 @@ class Pages:
         for group in self.in_groups(len(nodes)):
             self.head[layout.CLOCK] += 1
             first = ends[group][0] - nodes[group.start, COUNT]
-            self._place(nodes[group], cells[members[first : ends[group][-1]]])
+            self._place(nodes[group], cells, members[first : ends[group][-1]])
 
-    def _place(self, nodes: Ints, cells: Floats) -> None:
+    def _place(self, nodes: Ints, cells: Floats, members: Ints) -> None:
         self.make_room(len(nodes))
         self.head[layout.FREE_COUNT] -= len(nodes)
         frames = self.free[self.head[layout.FREE_COUNT] :][: len(nodes)][::-1].copy()
         self.nodes[frames] = nodes
         self.nodes[frames, USED] = self.head[layout.CLOCK]
         self.frame_of[nodes[:, NODE]] = frames
-        self.cells[self.rows_of(frames)] = cells
+        copy_rows(cells, members, self.cells, self.rows_of(frames))
 
     def drop(self, node_ids: Ints) -> None:
         """Take pages out of the tree. The caller sees to their entries and their parents'."""

@@ -7,12 +7,13 @@ from birchdb.cf.algebra import gap_squared, summed
 from birchdb.cf.cells import MEAN
 from birchdb.compiled.jit import kernel, subroutine
 from birchdb.compiled.lanes import DOUBLES, Pointer, load, past, row_at, store, total, zero_doubles
-from birchdb.compiled.threads import map_ranges
+from birchdb.compiled.threads import map_in_threads, map_ranges
 
 _SAMPLE = 24  # The cells that choose the direction of a cut.
 _ROUNDS = 3
 _DEEPEST_NATURAL_CUT = 48  # Deeper cuts halve, so that skewed data cannot take quadratic time.
 _STACK = 128
+_TASKS = 3
 _VALUES_PER_TASK = 2**20
 
 
@@ -113,10 +114,16 @@ def _bisect(
 
 def partition(cells: Floats, metric: Floats, size: int) -> tuple[Ints, Ints]:
     """An order of the cells, and the counts of its runs: near cells, at most `size` of them."""
-    order, ends = np.arange(len(cells)), np.empty(len(cells), np.int64)
-    scratch, stack = np.empty((3, metric.shape[1])), np.empty((_STACK, 2), np.int64)
-    groups = _bisect(cells, metric, size, order, ends, np.empty(len(cells)), scratch, stack)
-    return order, np.diff(ends[:groups], prepend=0)
+
+    def runs(order: Ints, size: int) -> Ints:
+        ends, places = np.empty(len(order), np.int64), np.empty(len(order))
+        scratch, stack = np.empty((3, metric.shape[1])), np.empty((_STACK, 2), np.int64)
+        return ends[: _bisect(cells, metric, size, order, ends, places, scratch, stack)]
+
+    order = np.arange(len(cells))
+    ends = runs(order, max(size, len(cells) // _TASKS, _VALUES_PER_TASK // 16 // cells.shape[1]))
+    parts = map_in_threads(lambda part: runs(part, size), np.split(order, ends[:-1]))
+    return order, np.concatenate([np.diff(part, prepend=0) for part in parts])
 
 
 @kernel(_nrt=False)

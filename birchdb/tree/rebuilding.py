@@ -10,7 +10,7 @@ from birchdb.cf.cells import ID, WEIGHT
 from birchdb.tree import layout
 from birchdb.tree.building import Builder
 from birchdb.tree.merging import Proposals, choose, groups_after, propose_equal, propose_nearest
-from birchdb.tree.pages import Pages
+from birchdb.tree.pages import Pages, copy_rows
 from birchdb.tree.values import damage
 
 # A tree with a budget is rebuilt in one piece if it possibly can be, which merges best.
@@ -32,7 +32,7 @@ def leaf_cells(pages: Pages, leaves: Ints, *, extra: Floats | None = None) -> Fl
     cells, filled = np.empty((len(leaves) * (pages.stride - 1) + len(tail), pages.width)), 0
     for group in pages.in_groups(len(leaves)):
         rows = pages.rows_of(pages.load(leaves[group], 0))
-        np.take(pages.cells, rows, 0, cells[filled : filled + len(rows)], "clip")
+        copy_rows(pages.cells, rows, cells, filled + np.arange(len(rows)))
         filled += len(rows)
     cells[filled : filled + len(tail)] = tail
     return cells[: filled + len(tail)]
@@ -101,7 +101,9 @@ class Rebuild:
 
     def _hold_if_small(self) -> None:
         if self.count <= cells_per_chunk(self._pages):
-            self._held = leaf_cells(self._pages, self._pages.levels()[0], extra=self._waiting)
+            self._held = self._waiting
+            if len(leaves := self._pages.levels()[0]):
+                self._held = leaf_cells(self._pages, leaves, extra=self._waiting)
             self.count = len(self._held)
 
     def _chunks(self, *, take: bool = False) -> Iterator[Floats]:

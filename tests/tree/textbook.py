@@ -1,4 +1,4 @@
-"""BIRCH as the paper tells it, slowly: an entry is a list of row numbers, a node a list of entries."""
+"""BIRCH as the paper tells it, slowly. An entry is a list of row numbers."""
 
 from itertools import combinations
 
