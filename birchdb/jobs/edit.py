@@ -26,7 +26,11 @@ from birchdb.store.rows import Keys
 def forget_keys(tree: OpenTree, job: Job, keys: Any) -> int:
     layout = tree.refresh().shape
     if not layout.tracks_rows:
-        raise InvalidValueError(f"tree {tree.record.name!r} keeps no keys; give the rows' values")
+        raise InvalidValueError(
+            f"tree {tree.record.name!r} keeps no rows by key; give their values"
+        )
+    if hasattr(keys, "columns"):
+        raise InvalidValueError("keys is a list; to forget a frame's keys, pass it as the source")
     if isinstance(keys, str) or not hasattr(keys, "__iter__"):
         keys = [keys]
     rows = [tuple(key) if isinstance(key, tuple | list | np.ndarray) else (key,) for key in keys]
@@ -47,6 +51,11 @@ def forget_source(tree: OpenTree, job: Job, found: Input, weights: Any) -> int:
     rules = rules_for(record, found.name)
     if weights is not None and layout.tracks_rows:
         raise InvalidValueError("a keyed tree knows its rows' weights; leave weights out")
+    if weights is None and record.aged_at is not None:
+        raise InvalidValueError(
+            f"tree {record.name!r} ages, so its rows weigh less than they did; let them fade, or "
+            "pass what each weighs now as `weights` from Python"
+        )
     with closing(Reading(rules)) as reading:
         with found.opened(baskets=layout.kind == "baskets") as source:
             if layout.tracks_rows:

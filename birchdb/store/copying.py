@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from sqlalchemy import Boolean, Table, insert, select, update
+from sqlalchemy import JSON, Boolean, DateTime, Table, insert, select
 
 from birchdb import clock
 from birchdb.store import bulk, schema, tree_tables
@@ -20,12 +20,16 @@ def copy_tree(
     if layout.is_numeric:
         copy_pages(source, source_id, target, target_id)
     for table in schema.TREE_TABLES:
+        if not any(isinstance(column.type, JSON | DateTime) for column in table.c):
+            _copy_rows(source, table, target, table, rows_per_page(layout), source_id, target_id)
+            continue
         query = select(table).where(table.c.tree_id == source_id).execution_options(yield_per=2000)
         for rows in source.execute(query).mappings().partitions():
             target.execute(insert(table), [_portable(row, target_id) for row in rows])
     makers = [tree_tables.labels_table, tree_tables.rows_table][: 1 + layout.tracks_rows]
     for make in makers:
-        _copy_rows(source, make(source_id, layout), target, make(target_id, layout), layout)
+        old, new = make(source_id, layout), make(target_id, layout)
+        _copy_rows(source, old, target, new, rows_per_page(layout), source_id, target_id)
 
 
 def _portable(row: Mapping[Any, Any], tree_id: int) -> dict[str, Any]:
@@ -37,19 +41,25 @@ def _portable(row: Mapping[Any, Any], tree_id: int) -> dict[str, Any]:
 
 
 def _copy_rows(
-    source: Transaction, old: Table, target: Transaction, new: Table, layout: Layout
+    source: Transaction,
+    old: Table,
+    target: Transaction,
+    new: Table,
+    at_once: int,
+    source_id: int,
+    target_id: int,
 ) -> None:
-    names = [column.name for column in old.c]
-    query = f"SELECT {', '.join(names)} FROM {old.name}"
-    for rows in source.stream(query, rows=rows_per_page(layout)):
-        columns = dict(zip(names, zip(*rows, strict=True), strict=True))
+    """The fast way, for tables whose values both drivers give as they take them."""
+    names = [column.name for column in old.c if column.name != "tree_id"]
+    is_shared = "tree_id" in old.c
+    query = (
+        f"SELECT {', '.join(names)} FROM {old.name}" + f" WHERE tree_id = {source_id}" * is_shared
+    )
+    for rows in source.stream(query, rows=at_once):
+        columns: dict[str, Any] = {"tree_id": target_id} if is_shared else {}
+        columns |= zip(names, zip(*rows, strict=True), strict=True)
         for column in new.c:
             if isinstance(column.type, Boolean):
                 flags = columns[column.name]
-                columns[column.name] = tuple(None if flag is None else bool(flag) for flag in flags)
+                columns[column.name] = [None if flag is None else bool(flag) for flag in flags]
         bulk.insert_rows(target, new, columns)
-
-
-def rename_source(tx: Transaction, tree_id: int, old: str, new: str) -> None:
-    for table in (schema.marks, schema.contents, schema.generations):
-        tx.execute(update(table).filter_by(tree_id=tree_id, source=old).values(source=new))

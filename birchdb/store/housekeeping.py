@@ -11,10 +11,10 @@ def tidy(store: Store) -> None:
 
 
 def _for_postgres(tx: Transaction) -> list[str]:
-    query = """SELECT tablename::text FROM pg_tables
-        WHERE schemaname = current_schema() AND starts_with(tablename, 'birchdb_')"""
+    query = """SELECT relname::text FROM pg_class
+        WHERE relkind = 'r' AND starts_with(relname, 'birchdb_') AND pg_table_is_visible(oid)"""
     names = ", ".join(quote(row[0]) for row in tx.sql(query))
-    return [f"VACUUM (ANALYZE, SKIP_LOCKED, TRUNCATE false) {names}"]
+    return [f"VACUUM (ANALYZE, SKIP_LOCKED, TRUNCATE false) {names}"] if names else []
 
 
 def _for_sqlite(tx: Transaction) -> list[str]:

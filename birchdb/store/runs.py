@@ -8,9 +8,12 @@ from typing import Any
 from sqlalchemy import Table, insert, select
 
 from birchdb import clock
-from birchdb.errors import CorruptionError
 from birchdb.store import schema
 from birchdb.store.transaction import Transaction
+from birchdb.tree.values import damage
+
+_FORWARDED = """birchdb_assignments a
+    LEFT JOIN birchdb_forwards f ON f.tree_id = a.tree_id AND f.old_id = a.entry_id"""
 
 
 @dataclass(frozen=True)
@@ -38,7 +41,7 @@ class RunStore:
     def record(self, run_id: int) -> RunRecord:
         found = self.rows(schema.runs, run_id)
         if not found:
-            raise CorruptionError(f"run {run_id} is published, but missing from birchdb_runs")
+            raise damage(f"run {run_id} is published, but missing from birchdb_runs")
         values = {each.name: found[0][each.name] for each in fields(RunRecord)}
         values["created_at"] = clock.in_utc(values["created_at"])
         return RunRecord(**values)
@@ -49,7 +52,10 @@ class RunStore:
         query = query.where(table.c.tree_id == self._tree_id).order_by(*table.primary_key)
         if run_id is not None:
             query = query.where(table.c.run_id == run_id)
-        return [dict(row) for row in self._tx.execute(query).mappings()]
+        try:
+            return [dict(row) for row in self._tx.execute(query).mappings()]
+        except ValueError:
+            raise damage(f"one of its rows in {table.name} is unreadable") from None
 
     def columns(self, table: Table, run_id: int, names: Sequence[str]) -> list[tuple[Any, ...]]:
         """One run's rows of a large table, as columns."""
@@ -66,36 +72,43 @@ class RunStore:
     def members(self, run_id: int, *, forwarded: bool) -> Iterator[list[tuple[int, int, float]]]:
         """Each entry of a run's clusters, or the one that now holds it, with cluster and weight."""
         entry = "coalesce(f.entry_id, a.entry_id)" if forwarded else "a.entry_id"
-        query = f"""SELECT {entry}, a.cluster_id, a.n
-            FROM birchdb_assignments a
-            LEFT JOIN birchdb_forwards f ON f.tree_id = a.tree_id AND f.old_id = a.entry_id
+        query = f"""SELECT {entry}, a.cluster_id, a.n FROM {_FORWARDED}
             WHERE a.tree_id = ? AND a.run_id = ? AND NOT a.is_outlier ORDER BY a.entry_id"""
         return self._tx.stream(query, [self._tree_id, run_id], 100_000)
 
     def outlier_entries(self, run_id: int) -> list[int]:
-        query = """SELECT entry_id FROM birchdb_assignments
-            WHERE tree_id = ? AND run_id = ? AND is_outlier"""
+        """The entries that now hold the run's outliers."""
+        query = f"""SELECT coalesce(f.entry_id, a.entry_id) FROM {_FORWARDED}
+            WHERE a.tree_id = ? AND a.run_id = ? AND a.is_outlier"""
         return [row[0] for row in self._tx.sql(query, [self._tree_id, run_id])]
 
     def count_before(self, run_id: int) -> int:
-        query = "SELECT count(*) FROM birchdb_runs WHERE tree_id = ? AND run_id < ?"
+        """The earlier runs that still have their clusters."""
+        query = """SELECT count(DISTINCT run_id) FROM birchdb_clusters
+            WHERE tree_id = ? AND run_id < ?"""
         return int(self._tx.scalar(query, [self._tree_id, run_id]))
 
-    def share_moved_since(self, run_id: int, *, categorical: bool) -> float:
-        """The weight that entries have gained or lost since the run, over what they had."""
+    def last_before(self, timestamp: float) -> int:
+        """The newest run that was made by then, or 0."""
+        runs = schema.runs
+        query = select(runs.c.run_id, runs.c.created_at).filter_by(tree_id=self._tree_id)
+        made = self._tx.execute(query).all()
+        return max((i for i, at in made if clock.in_utc(at).timestamp() <= timestamp), default=0)
+
+    def weight_moved_since(self, run_id: int, *, categorical: bool) -> tuple[float, float]:
+        """The weight that entries have gained or lost since the run, and what they had."""
         live = (
             "birchdb_samples WHERE" if categorical else "birchdb_entries WHERE child_id IS NULL AND"
         )
         query = f"""SELECT sum(abs(change)) FROM (SELECT sum(n) AS change FROM (
                 SELECT entry_id, n FROM {live} tree_id = ?
                 UNION ALL
-                SELECT coalesce(f.entry_id, a.entry_id), -a.n FROM birchdb_assignments a
-                LEFT JOIN birchdb_forwards f ON f.tree_id = a.tree_id AND f.old_id = a.entry_id
+                SELECT coalesce(f.entry_id, a.entry_id), -a.n FROM {_FORWARDED}
                 WHERE a.tree_id = ? AND a.run_id = ?
             ) AS both_times GROUP BY entry_id) AS changes"""
         moved = self._tx.scalar(query, [self._tree_id, self._tree_id, run_id])
         query = "SELECT sum(n) FROM birchdb_assignments WHERE tree_id = ? AND run_id = ?"
-        return float(moved / (self._tx.scalar(query, [self._tree_id, run_id]) or moved))
+        return moved or 0, self._tx.scalar(query, [self._tree_id, run_id]) or 0
 
     def carry_assignments(self, old_run_id: int, run_id: int) -> None:
         statement = "UPDATE birchdb_assignments SET run_id = ? WHERE tree_id = ? AND run_id = ?"
@@ -121,6 +134,28 @@ class RunStore:
         for table in tables:
             statement = f"DELETE FROM {table.name} WHERE tree_id = ? AND run_id < ?"
             self._tx.sql(statement, [self._tree_id, run_id])
+
+    def prune_before(self, run_id: int) -> None:
+        """A run keeps its one row in birchdb_runs for as long as labels name it."""
+        self.delete_before(run_id, [t for t in schema.HISTORY_TABLES if t is not schema.runs])
+        statement = """DELETE FROM birchdb_runs WHERE tree_id = ? AND run_id < ? AND run_id NOT IN (
+            SELECT run_id FROM birchdb_generations WHERE tree_id = ? AND run_id IS NOT NULL)"""
+        self._tx.sql(statement, [self._tree_id, run_id, self._tree_id])
+
+    def withdraw(self, run_id: int) -> int | None:
+        """Delete what is left of a run, and return the one before it."""
+        for table in (*schema.HISTORY_TABLES, *schema.MODEL_TABLES):
+            statement = f"DELETE FROM {table.name} WHERE tree_id = ? AND run_id = ?"
+            self._tx.sql(statement, [self._tree_id, run_id])
+        query = "SELECT max(run_id) FROM birchdb_runs WHERE tree_id = ?"
+        earlier: int | None = self._tx.scalar(query, [self._tree_id])
+        return earlier
+
+    def delete_stray_assignments(self, run_id: int) -> None:
+        of_run = "WHERE tree_id = ? AND run_id = ?"
+        statement = f"""DELETE FROM birchdb_assignments {of_run}
+            AND cluster_id NOT IN (SELECT cluster_id FROM birchdb_clusters {of_run})"""
+        self._tx.sql(statement, [self._tree_id, run_id] * 2)
 
     def delete_spent_forwards(self) -> None:
         """Once no keyed row needs them, only the latest run's entries need forwarding."""

@@ -1,0 +1,43 @@
+"""The SQL of `check` and `check --repair` that spans a tree's rows, entries and labels."""
+
+from collections import defaultdict
+
+from sqlalchemy import update
+
+from birchdb.arrays import Ints
+from birchdb.store.rows import NO_ENTRY
+from birchdb.store.schema import generations
+from birchdb.store.transaction import Transaction
+from birchdb.store.value_lists import among
+
+
+def miscounted_entries(tx: Transaction, tree_id: int) -> list[tuple[int, float, float]]:
+    """A keyed tree's entries that count other rows than are stored for them, with both counts."""
+    query = f"""SELECT entry_id, sum(held), sum(stored) FROM (
+            SELECT entry_id, n_rows AS held, 0 AS stored FROM birchdb_entries
+            WHERE tree_id = {tree_id} AND entry_id > 0
+            UNION ALL
+            SELECT coalesce(f.entry_id, r.entry_id), 0, r.stored FROM (
+                SELECT entry_id, count(*) AS stored FROM birchdb_rows_{tree_id}
+                WHERE entry_id <> {NO_ENTRY} GROUP BY entry_id
+            ) r LEFT JOIN birchdb_forwards f ON f.tree_id = {tree_id} AND f.old_id = r.entry_id
+        ) AS both_sides GROUP BY entry_id HAVING sum(held) <> sum(stored) ORDER BY 1"""
+    return list(tx.sql(query))
+
+
+def delete_entries(tx: Transaction, tree_id: int, entry_ids: Ints) -> None:
+    """This leaves the pages for `repair_pages` to rebuild."""
+    condition, parameters = among(tx, ["entry_id"], [entry_ids])
+    tx.sql(f"DELETE FROM birchdb_entries WHERE tree_id = {tree_id} AND {condition}", parameters)
+
+
+def recount_generations(tx: Transaction, tree_id: int) -> None:
+    counts: dict[int, dict[str, int]] = defaultdict(dict)
+    query = f"SELECT generation, cluster_id, count(*) FROM birchdb_labels_{tree_id} GROUP BY 1, 2"
+    for generation, cluster_id, count in tx.sql(query).fetchall():
+        counts[generation][str(cluster_id)] = count
+    # With their marks forgotten, the next run labels the sources again and so fills any gaps.
+    of_tree = update(generations).filter_by(tree_id=tree_id)
+    tx.execute(of_tree.values(counts={}, mark={}))
+    for generation, found in counts.items():
+        tx.execute(of_tree.filter_by(generation=generation).values(counts=found))
