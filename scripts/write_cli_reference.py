@@ -3,8 +3,6 @@
 from pathlib import Path
 from typing import Any
 
-import typer
-
 from birchdb.cli.commands import app
 
 PAGE = Path(__file__).resolve().parents[1] / "docs" / "cli.md"
@@ -31,17 +29,21 @@ def _table(options: list[Any]) -> list[str]:
 def reference() -> str:
     lines = [INTRODUCTION]
     groups: dict[str, dict[str, Any]] = {}
-    for name, command in typer.main.get_command(app).commands.items():
-        arguments = [each.metavar for each in command.params if each.param_type_name == "argument"]
+    for name, command in app.commands.items():
+        arguments = [
+            each.name.upper() if each.required else f"[{each.name.upper()}]"
+            for each in command.params
+            if each.param_type_name == "argument"
+        ]
         options = [each for each in command.params if each.param_type_name == "option"]
         lines += [f"## {name}", "", f"`birchdb {name} {' '.join(arguments)}`", "", command.help, ""]
-        titles = dict.fromkeys(each.rich_help_panel for each in options if each.rich_help_panel)
+        titles = dict.fromkeys(each.title for each in options if each.title)
         if name == "cut":  # It takes only a part of its group.
             del titles["Clustering"]
         for option in options:
-            if option.rich_help_panel in titles:
-                groups.setdefault(option.rich_help_panel, {})[option.name] = option
-        if own := [o for o in options if o.rich_help_panel not in titles and not o.hidden]:
+            if option.title in titles:
+                groups.setdefault(option.title, {})[option.name] = option
+        if own := [o for o in options if o.title not in titles]:
             lines += _table(own)
         links = ", ".join(f"[{title.lower()}](#{title.lower()}-options)" for title in titles)
         lines += [f"Shared options: {links}.", ""]

@@ -74,7 +74,7 @@ class Database:
 
     def drop(self, name: str) -> None:
         """Remove a tree, with its views, labels and history."""
-        self.tree(name).drop()
+        OpenTree.existing(self._store, name, self._cache_mb, bare=True).drop()
 
     def info(self) -> list[dict[str, Any]]:
         """`Tree.info` for every tree."""

@@ -1,12 +1,10 @@
 """The verbs. Each calls the method of the same name, and prints its result."""
 
-from typing import Annotated
-
-import typer
+import click
 
 import birchdb
 from birchdb.cli import summaries, terminal
-from birchdb.cli.declaring import Call, verb
+from birchdb.cli.declaring import Call, Option, flag, verb
 from birchdb.options import (
     INGEST_OPTIONS,
     RUN_OPTIONS,
@@ -18,169 +16,141 @@ from birchdb.options import (
     WorkerOptions,
 )
 
-app = typer.Typer(add_completion=False, context_settings={"help_option_names": ["-h", "--help"]})
-
-Name = Annotated[str, typer.Argument(metavar="TREE", help="The tree's name.")]
-AnyName = Annotated[str | None, typer.Argument(metavar="[TREE]", help="One tree; by default, all.")]
-Source = Annotated[
-    str | None,
-    typer.Argument(
-        metavar="[SOURCE]", help="A file, or - for standard input; by default, the stored source."
-    ),
-]
-DryRun = Annotated[
-    bool, typer.Option("--dry-run", help="Say what would change, and write nothing.")
-]
+TREE = click.Argument(["tree"])
+ANY_TREE = click.Argument(["tree"], required=False)
+SOURCE = click.Argument(["source"], required=False)
+DRY_RUN = flag("--dry-run", "Say what would change, and write nothing.")
 
 
-def _print_version(wanted: bool) -> None:
-    if wanted:
-        print(f"birchdb {birchdb.__version__}")
-        raise typer.Exit
+@click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
+@click.version_option(birchdb.__version__, message="birchdb %(version)s")
+def app() -> None:
+    """Cluster tables and files that keep growing, and query the result in plain SQL.
+
+    DATABASE is a SQLite path or a postgresql:// URL. SOURCE is a file, or - for standard input;
+    without it or --table, a verb takes the tree's stored source.
+
+    \b
+      birchdb run shop.db segments --table customers -k 8
+      birchdb run shop.db segments
+    """
 
 
-@app.callback()
-def birchdb_command(
-    version: Annotated[
-        bool,
-        typer.Option(
-            "--version", callback=_print_version, is_eager=True, help="Print the version."
-        ),
-    ] = False,
-) -> None:
-    """Cluster tables and files that keep growing, and query the result in plain SQL."""
-
-
-@verb(app, *RUN_OPTIONS)
-def run(call: Call, tree: Name, source: Source = None) -> None:
+@verb(app, TREE, SOURCE, *RUN_OPTIONS)
+def run(call: Call, tree: str, source: str | None) -> None:
     """Ingest, cluster and label. Later calls reuse the stored source and options."""
     call.answer(call.db.run(tree, source, **call.options), summaries.run)
 
 
-@verb(app, *INGEST_OPTIONS)
-def ingest(call: Call, tree: Name, source: Source = None, dry_run: DryRun = False) -> None:
+@verb(app, TREE, SOURCE, DRY_RUN, *INGEST_OPTIONS)
+def ingest(call: Call, tree: str, source: str | None, dry_run: bool) -> None:
     """Add a source's rows to the tree, each exactly once."""
     call.answer(call.db.ingest(tree, source, dry_run=dry_run, **call.options), summaries.ingested)
 
 
-@verb(app)
-def condense(
-    call: Call,
-    tree: Name,
-    max_entries: Annotated[
-        int | None, typer.Option(metavar="N", min=1, help="The most entries to keep.")
-    ] = None,
-    rescale: Annotated[
-        bool, typer.Option("--rescale", help="Take the scale from today's data.")
-    ] = False,
-) -> None:
-    """Rebuild the stored tree with fewer entries, or with a renewed scale."""
+@verb(
+    app,
+    TREE,
+    Option("--max-entries", type=click.IntRange(min=1), metavar="N", help="The most to keep."),
+    flag("--rescale", "Take the scale from today's data."),
+)
+def condense(call: Call, tree: str, max_entries: int | None, rescale: bool) -> None:
+    """Rebuild the stored tree with fewer entries, or a new scale."""
     call.answer(call.db.tree(tree).condense(max_entries, rescale=rescale), summaries.condensed)
 
 
-@verb(app, ClusterOptions)
-def cluster(call: Call, tree: Name) -> None:
-    """Group the leaf entries, and publish the clusters as a new run."""
+@verb(app, TREE, ClusterOptions)
+def cluster(call: Call, tree: str) -> None:
+    """Group the leaf entries, and publish them as a new run."""
     call.answer(call.db.tree(tree).cluster(**call.options), summaries.run)
 
 
-@verb(app, CutOptions)
-def cut(
-    call: Call,
-    tree: Name,
-) -> None:
+@verb(app, TREE, CutOptions)
+def cut(call: Call, tree: str) -> None:
     """Cut the last run's hierarchy at another k or distance."""
     call.answer(call.db.tree(tree).cut(**call.options), summaries.run)
 
 
-@verb(app)
-def linkage(call: Call, tree: Name) -> None:
-    """Print the last run's merges as CSV, in SciPy's linkage format."""
+@verb(app, TREE)
+def linkage(call: Call, tree: str) -> None:
+    """Print the last run's merges as CSV, in SciPy's format."""
     call.answer(call.db.tree(tree).linkage().tolist(), summaries.linkage)
 
 
-@verb(app, ReadingOptions, WorkerOptions, LabelOptions)
-def label(call: Call, tree: Name, source: Source = None) -> None:
+@verb(app, TREE, SOURCE, ReadingOptions, WorkerOptions, LabelOptions)
+def label(call: Call, tree: str, source: str | None) -> None:
     """Give a source's rows their clusters, in TREE_labels."""
     call.answer(call.db.tree(tree).label(source, **call.options), summaries.labelled)
 
 
-@verb(app, ReadingOptions, WorkerOptions)
-def predict(call: Call, tree: Name, source: Source = None) -> None:
-    """Print a source's labels as CSV, or with --json as JSON Lines. Writes nothing."""
+@verb(app, TREE, SOURCE, ReadingOptions, WorkerOptions)
+def predict(call: Call, tree: str, source: str | None) -> None:
+    """Print a source's labels, and write nothing. They are CSV, or with --json, JSON Lines."""
     from birchdb.cli.label_output import print_labels
 
     print_labels(call.db.tree(tree).predict_labels(source, **call.options), as_json=call.as_json)
 
 
-@verb(app, ReadingOptions)
-def forget(
-    call: Call,
-    tree: Name,
-    source: Annotated[
-        str | None, typer.Argument(metavar="[SOURCE]", help="The rows, or their keys.")
-    ] = None,
-    keys: Annotated[
-        list[str] | None,
-        typer.Option(
-            "--keys", metavar="A,B", help="Keys to forget; for a composite key, use a file."
-        ),
-    ] = None,
-) -> None:
-    """Take rows out of the tree: exactly by key, or approximately by value."""
+@verb(
+    app,
+    TREE,
+    SOURCE,
+    Option(
+        "--keys", metavar="A,B", multiple=True, help="Keys to forget; a composite key needs a file."
+    ),
+    ReadingOptions,
+)
+def forget(call: Call, tree: str, source: str | None, keys: tuple[str, ...]) -> None:
+    """Take rows out: exactly by key, or approximately by value."""
     listed = [key for typed in keys for key in typed.split(",")] if keys else None
     deleted = call.db.tree(tree).forget(source, keys=listed, **call.options)
     call.answer({"deleted": deleted}, lambda _: terminal.say(f"Forgot {deleted:,} rows"))
 
 
-@verb(app)
-def merge(
-    call: Call,
-    tree: Name,
-    pairs: Annotated[
-        list[str], typer.Argument(metavar="--from DATABASE TREE...", help="Each tree to add.")
-    ],
-    marks: Annotated[int, typer.Option("--from", count=True, hidden=True)] = 0,
-) -> None:
-    """Add other trees to this one. Into a new tree, it moves one whole."""
-    if len(pairs) != 2 * marks:
-        raise typer.BadParameter("name each tree to add as --from DATABASE TREE")
-    call.answer(call.db.merge(tree, *zip(pairs[::2], pairs[1::2], strict=True)), summaries.merged)
+@verb(
+    app,
+    TREE,
+    Option(
+        "--from",
+        "others",
+        nargs=2,
+        multiple=True,
+        required=True,
+        metavar="DATABASE TREE",
+        help="A tree to add. Repeat it for more.",
+    ),
+)
+def merge(call: Call, tree: str, others: tuple[tuple[str, str], ...]) -> None:
+    """Add other trees to this one. Into a new tree, it copies one whole."""
+    call.answer(call.db.merge(tree, *others), summaries.merged)
 
 
-@verb(app, Policy)
-def maintain(call: Call, tree: AnyName = None, dry_run: DryRun = False) -> None:
-    """Do the scheduled upkeep. Exits 1 if any tree has a fault."""
+@verb(app, ANY_TREE, DRY_RUN, Policy)
+def maintain(call: Call, tree: str | None, dry_run: bool) -> None:
+    """Do the scheduled upkeep of one tree or all. Exits 1 if any has a fault."""
     if tree is None:
         reports = call.db.maintain(dry_run=dry_run, **call.options)
     else:
         reports = [call.db.tree(tree).maintain(dry_run=dry_run, **call.options)]
     call.answer(reports, summaries.maintained)
     if not all(report.ok for report in reports):
-        raise typer.Exit(1)
+        raise click.exceptions.Exit(1)
 
 
-@verb(app)
-def check(
-    call: Call,
-    tree: AnyName = None,
-    repair: Annotated[
-        bool, typer.Option("--repair", help="Rebuild pages and links from the leaf entries.")
-    ] = False,
-) -> None:
-    """Verify every invariant, and list every fault. Exits 1 if there is one."""
-    faults = (
-        call.db.check(repair=repair)
-        if tree is None
-        else {tree: call.db.tree(tree).check(repair=repair)}
-    )
+@verb(app, ANY_TREE, flag("--repair", "Rebuild pages and links from the leaf entries."))
+def check(call: Call, tree: str | None, repair: bool) -> None:
+    """Verify one tree or all, and list every fault. Exits 1 if there is one."""
+    if tree is None:
+        faults = call.db.check(repair=repair)
+    else:
+        faults = {tree: call.db.tree(tree).check(repair=repair)}
     call.answer(faults, summaries.faults)
     if any(faults.values()):
-        raise typer.Exit(1)
+        raise click.exceptions.Exit(1)
 
 
-@verb(app)
-def info(call: Call, tree: AnyName = None) -> None:
+@verb(app, ANY_TREE)
+def info(call: Call, tree: str | None) -> None:
     """Describe a tree, or list them all."""
     if tree is None:
         call.answer(call.db.info(), summaries.trees)
@@ -188,15 +158,8 @@ def info(call: Call, tree: AnyName = None) -> None:
         call.answer(call.db.tree(tree).info(), summaries.tree)
 
 
-@verb(app)
-def report(
-    call: Call,
-    tree: Name,
-    output: Annotated[
-        str | None,
-        typer.Option("-o", "--output", metavar="FILE", help="By default, standard output."),
-    ] = None,
-) -> None:
+@verb(app, TREE, Option("-o", "--output", metavar="FILE", help="By default, standard output."))
+def report(call: Call, tree: str, output: str | None) -> None:
     """Write one self-contained HTML page on the clusters."""
     page = call.db.tree(tree).report(output)
     if output:
@@ -205,8 +168,8 @@ def report(
         call.answer({"html": page}, lambda _: print(page))
 
 
-@verb(app)
-def drop(call: Call, tree: Name) -> None:
+@verb(app, TREE)
+def drop(call: Call, tree: str) -> None:
     """Remove a tree, with its views, labels and history."""
     call.db.drop(tree)
     call.answer({"dropped": tree}, lambda _: terminal.say(f"Dropped {tree}"))

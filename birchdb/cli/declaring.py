@@ -1,11 +1,11 @@
 """Turning a function and the option groups that it takes into a command."""
 
-import inspect
+from collections import defaultdict
 from collections.abc import Callable
-from dataclasses import Field, dataclass, fields
-from typing import TYPE_CHECKING, Annotated, Any
+from dataclasses import Field, fields
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-import typer
+import click
 
 import birchdb
 from birchdb.cli import terminal
@@ -15,12 +15,11 @@ from birchdb.options import Options, parse_option
 if TYPE_CHECKING:
     from birchdb.api.database import Database
 
-Command = Callable[..., None]
+Verb = Callable[..., None]
 _NEGATABLE = ("header",)
 
 
-@dataclass(frozen=True)
-class Call:
+class Call(NamedTuple):
     """What every command is given."""
 
     db: "Database"
@@ -34,54 +33,67 @@ class Call:
             show(value)
 
 
-def _parameter(
-    name: str, kind: Any, declaration: Any, default: Any = inspect.Parameter.empty
-) -> inspect.Parameter:
-    annotation = Annotated[kind, declaration]
-    return inspect.Parameter(
-        name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=annotation
-    )
+class Option(click.Option):
+    """An option that help lists under the title of its group, if it has one."""
+
+    def __init__(self, *flags: str, title: str = "", **details: Any) -> None:
+        super().__init__(flags, **details)
+        self.title = title
 
 
-def _from_field(option: Field[Any], panel: str) -> inspect.Parameter:
-    flag = "--" + option.name.replace("_", "-")
-    flags = ["-k", flag] if option.name == "k" else [flag]
-    if option.name in _NEGATABLE:
-        flags = [f"{flag}/--no-{option.name}"]
-    metavar = option.metadata["metavar"]
-    declaration = typer.Option(
-        *flags,
-        metavar=metavar or None,
-        help=option.metadata["help"],
-        rich_help_panel=panel,
-        show_default=False,
-    )
-    return _parameter(option.name, (str if metavar else bool) | None, declaration, None)
+class _Command(click.Command):
+    def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        sections = defaultdict(list)
+        for option in self.params:
+            if isinstance(option, Option) and (record := option.get_help_record(ctx)):
+                sections[option.title or "Options"].append(record)
+        for title, records in sections.items():
+            with formatter.section(title):
+                formatter.write_dl(records)
 
 
-def _common() -> list[inspect.Parameter]:
-    def option(name: str, kind: type, default: Any, help: str, **more: Any) -> inspect.Parameter:
-        flag = "--" + name.replace("_", "-")
-        return _parameter(
-            name, kind, typer.Option(flag, help=help, rich_help_panel="General", **more), default
-        )
-
-    return [
-        option("json", bool, False, "Print the result as JSON."),
-        option("quiet", bool, False, "Show no progress or notes."),
-        option(
-            "lock_timeout", float, 60, "How long to wait for another writer.", metavar="SECONDS"
-        ),
-        option("cache_mb", float, 256, "The page cache's size.", metavar="MB"),
-    ]
+def flag(name: str, help: str, title: str = "") -> Option:
+    return Option(name, is_flag=True, help=help, title=title)
 
 
-def verb(app: typer.Typer, *groups: type[Options]) -> Callable[[Command], Command]:
-    """Register a command whose first parameter is a Call. DATABASE comes before its own."""
-    declared = {option.name: (option, group) for group in groups for option in fields(group)}
+_GENERAL = (
+    flag("--json", "Print the result as JSON.", "General"),
+    flag("--quiet", "Show no progress or notes.", "General"),
+    Option(
+        "--lock-timeout",
+        type=click.FloatRange(min=0),
+        default=60,
+        metavar="SECONDS",
+        help="How long to wait for another writer (default 60).",
+        title="General",
+    ),
+    Option(
+        "--cache-mb",
+        type=float,
+        default=256,
+        metavar="MB",
+        help="The page cache's size (default 256).",
+        title="General",
+    ),
+)
 
-    def register(function: Command) -> Command:
-        def command(
+
+def _from_field(option: Field[Any], title: str) -> Option:
+    name, metavar = option.name.replace("_", "-"), option.metadata["metavar"]
+    flags = ["-k", "--k"] if name == "k" else [f"--{name}" + f"/--no-{name}" * (name in _NEGATABLE)]
+    kind = {"metavar": metavar} if metavar else {"is_flag": True}
+    return Option(*flags, default=None, help=option.metadata["help"], title=title, **kind)
+
+
+def verb(app: click.Group, *takes: click.Parameter | type[Options]) -> Callable[[Verb], Verb]:
+    """Register a command that takes DATABASE, then these parameters and groups of options."""
+    own = [each for each in takes if isinstance(each, click.Parameter)]
+    groups = [each for each in takes if isinstance(each, type)]
+    declared = {option.name: option for group in groups for option in fields(group)}
+    grouped = [_from_field(option, group.title) for group in groups for option in fields(group)]
+
+    def register(function: Verb) -> Verb:
+        def call(
             database: str,
             json: bool,
             quiet: bool,
@@ -91,26 +103,19 @@ def verb(app: typer.Typer, *groups: type[Options]) -> Callable[[Command], Comman
         ) -> None:
             typed = {name: value for name in declared if (value := values.pop(name)) is not None}
             try:
-                options = {name: parse_option(declared[name][0], typed[name]) for name in typed}
+                options = {name: parse_option(declared[name], typed[name]) for name in typed}
             except InvalidValueError as error:
-                raise typer.BadParameter(str(error)) from None
+                raise click.UsageError(str(error)) from None
             with (
                 terminal.messages(quiet=quiet),
                 birchdb.connect(database, cache_mb=cache_mb, lock_timeout=lock_timeout) as db,
             ):
                 function(Call(db, options, json), **values)
 
-        own = list(inspect.signature(function).parameters.values())[1:]
-        address = typer.Argument(metavar="DATABASE", help="A SQLite path, or a postgresql:// URL.")
-        parameters = [
-            _parameter("database", str, address),
-            *(parameter.replace(kind=parameter.KEYWORD_ONLY) for parameter in own),
-            *(_from_field(option, group.title) for option, group in declared.values()),
-            *_common(),
-        ]
-        command.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
-        command.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
-        app.command(function.__name__, help=function.__doc__)(command)
+        parameters = [click.Argument(["database"]), *own, *grouped, *_GENERAL]
+        app.add_command(
+            _Command(function.__name__, callback=call, params=parameters, help=function.__doc__)
+        )
         return function
 
     return register

@@ -1,5 +1,6 @@
 """The entry point: signals, exit codes, and one message for each failure."""
 
+import gc
 import os
 import signal
 import sys
@@ -79,18 +80,17 @@ def _execute(arguments: Sequence[str], stop: _Stop) -> int:
 
 
 def _invoke(arguments: Sequence[str]) -> tuple[int, str | None]:
-    import typer
+    import click
 
     from birchdb.cli.commands import app
 
-    command = typer.main.get_command(app)
     try:
-        with command.make_context("birchdb", list(arguments) or ["--help"]) as context:
-            command.invoke(context)
+        with app.make_context("birchdb", list(arguments) or ["--help"]) as context:
+            app.invoke(context)
         sys.stdout.flush()
-    except typer.Exit as ending:
+    except click.exceptions.Exit as ending:
         return ending.exit_code, None
-    except typer.TyperException as error:
+    except click.ClickException as error:
         return 2, f"{error.format_message()} (see --help)"
     except BrokenPipeError:  # The reader, such as `head`, has all that it wants.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
@@ -107,4 +107,8 @@ def main() -> NoReturn:
     stop.listen()
     if hasattr(sys.stdout, "reconfigure"):  # Users' text must print in any locale.
         sys.stdout.reconfigure(errors="backslashreplace")
-    sys.exit(_execute(sys.argv[1:], stop))
+    # Imports make many objects and no garbage; searching them would take a tenth of a short job.
+    gc.set_threshold(100_000)
+    code = _execute(sys.argv[1:], stop)
+    gc.freeze()
+    sys.exit(code)

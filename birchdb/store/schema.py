@@ -82,6 +82,7 @@ marks = _tree_table(
     Column("path", Text),
     _required("rows_done", BigInteger),
     Column("cursor", JSON),
+    Column("opening", Text),
 )
 
 contents = _tree_table(

@@ -167,6 +167,7 @@ def upgrade() -> None:
         sa.Column("path", sa.Text(), nullable=True),
         sa.Column("rows_done", sa.BigInteger(), nullable=False),
         sa.Column("cursor", sa.JSON(), nullable=True),
+        sa.Column("opening", sa.Text(), nullable=True),
         sa.PrimaryKeyConstraint("tree_id", "source"),
     )
     op.create_table(
@@ -251,3 +252,9 @@ def upgrade() -> None:
         sa.UniqueConstraint("prefix"),
         sqlite_autoincrement=True,
     )
+    if op.get_bind().dialect.name == "postgresql":
+        # Doubles do not compress, and trying costs a third of the time to write a wide tree.
+        op.execute(
+            "ALTER TABLE birchdb_entries "
+            "ALTER mean SET STORAGE EXTERNAL, ALTER ssd SET STORAGE EXTERNAL"
+        )
