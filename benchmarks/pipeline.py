@@ -1,0 +1,79 @@
+"""Insert, cluster and predict, beside betula-cluster's fit_predict: python -m benchmarks.pipeline"""
+
+import argparse
+import itertools
+from collections.abc import Iterator, Sequence
+from functools import partial
+
+import betula_cluster
+import numpy as np
+
+import birchdb
+from benchmarks.estimator import squared_error
+from benchmarks.harness import STREAMS, stream, take_turns
+from benchmarks.insert import BUDGET, DTYPES, SHAPES, Result
+from benchmarks.insert import _places as places
+
+K = 50
+
+
+def pipeline(points: np.ndarray, work: str, url: str | None = None, rounds: int = 3) -> Result:
+    """The peer runs on one core and on all, and the quicker of the two counts."""
+    with places(url) as (place, _):
+        databases = [
+            (birchdb.connect(address), name)
+            for address, name in (place() for _ in range(rounds + 1))
+        ]
+        trees = iter([db.create_tree(name, max_entries=BUDGET) for db, name in databases])
+
+        def ours(rows: np.ndarray = points) -> np.ndarray:
+            tree = next(trees)
+            tree.insert(rows)
+            tree.cluster(K)
+            return tree.predict(rows)
+
+        theirs = partial(
+            betula_cluster.fit_predict,
+            points,
+            K,
+            feature="spherical",
+            method="kmeans",
+            max_leaves=BUDGET,
+        )
+        ours(points[: 8 * BUDGET])  # Loads the compiled code.
+        contestants = {
+            "betula-cluster": theirs,
+            "betula-cluster, 2 shards": partial(theirs, n_shards=2),
+        }
+        timings = take_turns({"birchdb": ours, **contestants}, rounds)
+        for db, _ in databases:
+            db.close()
+    mine = timings.pop("birchdb")
+    name, peer = min(timings.items(), key=lambda item: item[1].median)
+    ratio = squared_error(points, mine.result) / squared_error(points, peer.result)
+    return Result(work, mine.median, name, peer.median, mine.times_faster_than(peer), ratio)
+
+
+def pipelines(
+    url: str | None = None,
+    rounds: int = 3,
+    streams: Sequence[str] = STREAMS,
+    dtypes: Sequence[str] = DTYPES,
+) -> Iterator[Result]:
+    for (rows, features), kind, dtype in itertools.product(SHAPES, streams, dtypes):
+        work = f"{rows:,} x {features} {kind} {dtype}"
+        yield pipeline(stream(kind, rows, features, dtype), work, url, rounds)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--url", help="a PostgreSQL database; new SQLite files by default")
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--streams", nargs="+", choices=STREAMS, default=STREAMS)
+    parser.add_argument("--dtypes", nargs="+", choices=DTYPES, default=DTYPES)
+    for result in pipelines(**vars(parser.parse_args())):
+        print(result, flush=True)
+
+
+if __name__ == "__main__":
+    main()
