@@ -3,108 +3,123 @@
 from dataclasses import replace
 
 import numpy as np
+import orjson
 
-from birchdb.errors import SourceError
-from birchdb.jobs.loading import Load, require_unique_keys
-from birchdb.jobs.open_tree import Writer
+from birchdb.jobs.loading import Load, OvertakenError, require_unique_keys
+from birchdb.jobs.open_tree import Access, Writer
 from birchdb.jobs.reading import only, usable
 from birchdb.jobs.recognition import Recognition
 from birchdb.progress import track
 from birchdb.sources.interface import Source
 from birchdb.store import marks
 from birchdb.store.marks import Content, Mark
+from birchdb.store.rows import cells_from_json
 
 
 class Append:
     """First `read`, while the source is open; then `apply`."""
 
-    def __init__(self, load: Load) -> None:
+    def __init__(self, load: Load, known: list[Content]) -> None:
         self._load = load
+        self._known = known  # What the tree had seen before the source was looked at.
 
     def read(self, source: Source) -> None:
-        self._load.reading.read(source.batches(self._load.plan.selection))
+        load, reading = self._load, self._load.reading
+        reading.read(source.batches(load.plan.selection))
+        load.require_enough_values(reading.n_rows - reading.first_row)
 
     def apply(self, *, dry_run: bool) -> None:
         load = self._load
-        tree, reading = load.tree, load.reading
-        load.require_enough_values(reading.n_rows)
-        require_unique_keys(tree, reading)
+        require_unique_keys(load.tree, load.reading)
         if dry_run:
-            start = 0
-            if tree.is_stored:
-                with tree.reading() as access:
-                    start = (
-                        Recognition(access, load.input, reading).mark(load.options.as_new).rows_done
-                    )
-            for batch in reading.batches(start=start):
-                load.append(None, batch)
+            self._rehearse()
             return
+        n_rows = load.reading.n_rows
         with load.commits() as begin:
             with begin() as writer:
-                mark = _register(load, writer)
-            position = mark.rows_done
-            with track("Adding rows", max(reading.n_rows - position, 0)) as advance:
-                for batch in reading.batches(load.options.batch_size, position):
+                mark, content = self._register(writer)
+            with track("Adding rows", max(n_rows - mark.rows_done, 0)) as advance:
+                while mark.rows_done < n_rows:
                     with begin() as writer:
-                        # Another job on the same source may have come further in the meantime.
-                        mark = marks.find_mark(writer.tx, writer.tree_id, mark.source)
-                        unseen = batch[max(mark.rows_done - position, 0) :]
-                        position += len(batch)
-                        if len(unseen):
-                            load.append(writer, unseen)
-                            marks.save_mark(
-                                writer.tx, writer.tree_id, replace(mark, rows_done=position)
-                            )
-                    advance(len(batch))
+                        mark = self._add_more(writer, content)
+                    advance(load.rows_per_commit)
 
+    def _rehearse(self) -> None:
+        load, start = self._load, 0
+        if load.tree.is_stored:
+            with load.tree.reading() as access:
+                recognition, mark = self._recognise(access)
+            start = mark.rows_done
+            if recognition.half_row:
+                load.tally(None, deleted=len(recognition.half_row["values"]))
+        load.append(None, load.reading.batches(start=start))
 
-def _register(load: Load, writer: Writer) -> Mark:
-    """Store what the source now holds, before any of its new rows are counted."""
-    reading, tx, tree_id = load.reading, writer.tx, writer.tree_id
-    if marks.find_mark(tx, tree_id, load.input.name).cursor:
-        raise SourceError(f"{load.input.name} is followed by a cursor; pass the same --cursor")
-    recognition = Recognition(writer, load.input, reading)
-    mark = recognition.mark(load.options.as_new)
-    if not reading.n_rows:
+    def _recognise(self, access: Access) -> tuple[Recognition, Mark]:
+        load = self._load
+        recognition = Recognition(access, load.input, load.reading, as_new=load.options.as_new)
+        if not recognition.known_source and any(
+            content not in self._known for content in recognition.lookalikes()
+        ):
+            raise OvertakenError
+        return recognition, recognition.mark()
+
+    def _register(self, writer: Writer) -> tuple[Mark, Content]:
+        """Store what the source now holds, before any of its new rows are counted."""
+        load, reading = self._load, self._load.reading
+        recognition, mark = self._recognise(writer)
+        content = Content(
+            mark.source,
+            recognition.edition(mark.source),
+            reading.n_rows,
+            reading.digest,
+            reading.is_distinctive,
+            *load.input.file_print,
+            self._open_end(),
+        )
+        if reading.n_rows:
+            if recognition.half_row:
+                self._take_back(writer, **recognition.half_row)
+            marks.save_mark(writer.tx, writer.tree_id, mark)
+            marks.save_content(writer.tx, writer.tree_id, content)
+        return mark, content
+
+    def _add_more(self, writer: Writer, content: Content) -> Mark:
+        """From the stored mark, since another job on the same source may have moved it."""
+        load, tx, tree_id = self._load, writer.tx, writer.tree_id
+        mark = marks.find_mark(tx, tree_id, content.source)
+        stop = min(mark.rows_done + load.rows_per_commit, content.n_rows)
+        if stop <= mark.rows_done:
+            return mark
+        ends_in_half_row = stop == content.n_rows and content.open_end
+        if ends_in_half_row and content not in marks.all_contents(tx, tree_id):
+            raise OvertakenError
+        load.append(writer, load.reading.batches(start=mark.rows_done, stop=stop))
+        mark = replace(mark, rows_done=stop)
+        marks.save_mark(tx, tree_id, mark)
         return mark
-    completed = recognition.completed
-    if completed and marks.find_mark(tx, tree_id, mark.source).rows_done >= completed.n_rows:
-        _take_back(load, writer, completed)
-    marks.save_mark(tx, tree_id, mark)
-    n_bytes, bytes_digest = load.input.settled_print()
-    content = Content(
-        mark.source,
-        recognition.edition(mark.source),
-        reading.n_rows,
-        reading.digest,
-        reading.is_distinctive,
-        n_bytes,
-        bytes_digest,
-        _open_end(load),
-    )
-    marks.save_content(tx, tree_id, content)
-    return mark
 
+    def _open_end(self) -> dict[str, object] | None:
+        """The last row of a file that does not end its line: a writer may be in its middle."""
+        load, reading = self._load, self._load.reading
+        if reading.n_rows == reading.first_row or not load.input.ends_mid_line():
+            return None
+        before = reading.n_rows - 1
+        last = next(reading.batches(start=before))
+        counted = only(last, usable(load.plan.layout, last))
+        return {
+            "digest": reading.digests_at([before]).get(before, ""),
+            "values": orjson.loads(orjson.dumps(counted.values.tolist())),
+            "weights": None if counted.weights is None else counted.weights.tolist(),
+        }
 
-def _open_end(load: Load) -> dict[str, object] | None:
-    """The last row of a file that does not end its line: a writer may be in the middle of it."""
-    if not load.input.ends_mid_line() or load.plan.layout.kind == "baskets":
-        return None
-    reading = load.reading
-    last = next(reading.batches(start=reading.n_rows - 1))
-    counted = only(last, usable(load.plan.layout, last))
-    return {
-        "digest": reading.digests_at([reading.n_rows - 1]).get(reading.n_rows - 1, ""),
-        "values": counted.values.tolist(),
-        "weights": None if counted.weights is None else counted.weights.tolist(),
-    }
-
-
-def _take_back(load: Load, writer: Writer, content: Content) -> None:
-    assert content.open_end
-    values, weights = content.open_end["values"], content.open_end["weights"]
-    if values:
-        row = np.array(values, float if load.plan.layout.is_numeric else object)
-        with writer.summary() as summary:
-            summary.forget_values(row, weights and np.array(weights))
-        load.tally(writer, deleted=1)
+    def _take_back(
+        self, writer: Writer, values: list[object], weights: list[float] | None, digest: str
+    ) -> None:
+        layout = self._load.plan.layout
+        if values:
+            row = cells_from_json([orjson.dumps(values[0])], layout.width)
+            with writer.summary() as summary:
+                summary.forget_values(
+                    row.astype(float) if layout.is_numeric else row, weights and np.array(weights)
+                )
+            self._load.tally(writer, deleted=1)

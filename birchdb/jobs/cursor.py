@@ -6,195 +6,301 @@ Below the window, the values that an integer cursor skipped are remembered and p
 """
 
 import base64
-import logging
+import zlib
 from bisect import bisect_left, bisect_right
-from collections import Counter
 from collections.abc import Iterator
+from contextlib import closing
 from dataclasses import dataclass, field, replace
 from datetime import datetime
 from decimal import Decimal
-from itertools import pairwise
 from operator import itemgetter
 from typing import Any
 
 import numpy as np
-import xxhash
 
 from birchdb import clock
+from birchdb.arrays import Flags
 from birchdb.errors import InvalidValueError, SourceError
-from birchdb.jobs.reading import joined
-from birchdb.jobs.table_source import Rows, TableSource
+from birchdb.jobs.gaps import Gaps
+from birchdb.jobs.table_source import TableSource
+from birchdb.sources.cells import objects
 from birchdb.sources.columns import match_columns
 from birchdb.sources.interface import Batch, Selection
+from birchdb.sources.row_digests import DISTINCTIVE_ROWS, Hashes, hashes_of, row_hashes
+from birchdb.sources.spool import Spool
+from birchdb.store.source_tables import Condition
 
 WINDOW_ROWS = 10_000
 DEFAULT_LOOKBACK_SECONDS = 3600
-MAX_HOLES = 100_000
-MAX_SPANS = 200
-_WIDEST_HOLE = 100  # A wider gap is kept as a span.
-_LOWEST = -(2**63) + 1
-_ALWAYS_AUDITED_ROWS = 1_000_000
-_AUDIT_SECONDS = 20 * 3600
+BAND_ROWS = 100_000
+_LOWEST = -(2**63)
 
-_cursor_of = itemgetter(-1)
+
+class RefilledError(SourceError):
+    """The table is not the one that the cursor has followed."""
 
 
 @dataclass(frozen=True)
 class CursorState:
     column: str
     lookback: float | None = None
-    floor: Any = None  # The window is the rows from this value up.
-    seen: str = ""  # The digests of the window's rows.
-    holes: list[int] = field(default_factory=list)
-    spans: list[list[int]] = field(default_factory=list)
-    below: int = 0  # The rows accounted for under the floor.
-    audited_at: float = 0
+    kind: str | None = None  # Of the cursor's values: integer, number, time or text.
+    floor: Any = None  # The window is the rows from this value
+    top: Any = None  # up to this one.
+    seen: str = ""  # The place and digest of each row in the window.
+    gaps: str = ""
+    # The rows accounted for under the floor, in bands: each one's lowest value, and its count.
+    bands: list[list[Any]] = field(default_factory=list)
+    audits: int = 0
+    incomplete: int = 0  # Rows skipped so far for a missing value.
 
     def to_json(self) -> dict[str, Any]:
         return dict(vars(self))
 
+    def position(self) -> dict[str, Any]:
+        """The fields that decide which rows are new."""
+        return {name: getattr(self, name) for name in ("kind", "floor", "top", "seen", "gaps")}
+
 
 class Follower:
-    """Reads what is new since a state, and gives the state after each batch."""
+    """Reads what is new since a state. `snapshot` gives the state after the rows given so far."""
 
-    def __init__(
-        self, source: TableSource, selection: Selection, state: CursorState, *, audited: bool = True
-    ) -> None:
-        self._audited = audited
+    def __init__(self, source: TableSource, selection: Selection, state: CursorState) -> None:
         self._source = source
+        self._table = source.table
         self._selection = selection
         self._column = match_columns([state.column], source)[0]
-        self._is_integer = source.table.is_integer(self._column)
-        self._unmatched = Counter(np.frombuffer(base64.b64decode(state.seen), "<u8").tolist())
-        self._window: Rows = []
-        self.state = state
-        self.late_rows = 0
+        self._state = replace(state, bands=[list(band) for band in state.bands])
+        self._gaps = Gaps(_unpacked(state.gaps).view(np.int64).cumsum().reshape(-1, 2))
+        self._gone = _unpacked(state.seen).reshape(-1, 2)  # Of the old window, until found again.
+        self._cursors: list[Any] = []
+        self._hashes: list[Hashes] = []  # Of each row's keys, and of all of it.
+        self._kept = self._given = 0
+        self.n_changed = 0
+        self.can_snapshot = False
 
-    def steps(self, size: int) -> Iterator[tuple[Batch | None, CursorState]]:
-        """Batches of about `size` rows. The last step may bring a state and no rows."""
-        source, table, start = self._source, self._source.table, self.state
-        if table.has_null(self._column):
-            raise SourceError(f"the cursor {self._column!r} is null in some rows of {source.name}")
-        at_once = min(source.rows_at_once(self._selection), size)
-        fields = source.fields(self._selection)
-        parts: list[Batch] = []
-        position = 0
-        for is_below, rows in table.read_past(
-            fields, at_once, self._column, start.floor, start.holes, start.spans
-        ):
-            fresh = self._filling_gaps(rows) if is_below else self._unseen(rows)
-            if fresh:
-                parts.append(source.batch(fresh, self._selection, position))
-                position += len(fresh)
-            # Rows that tie in a gap must commit together, since the first of them closes it.
-            if not is_below and sum(map(len, parts)) >= size:
-                yield joined(parts), self._snapshot()
-                parts = []
-        self._unmatched.clear()  # Those rows have been deleted.
-        self._snapshot()
-        self._audit()
-        yield joined(parts) if parts else None, self.state
+    @property
+    def window_rows(self) -> int:
+        return len(self._cursors)
 
-    def _audit(self) -> None:
-        """Count the rows under the floor. On a large table that is a long scan, so once a day."""
-        state, now = self.state, clock.now().timestamp()
-        is_due = state.below <= _ALWAYS_AUDITED_ROWS or now - state.audited_at > _AUDIT_SECONDS
-        if state.floor is not None and is_due and self._audited:
-            below = self._source.table.count_below(self._column, state.floor)
-            self.late_rows = max(below - state.below, 0)
-            self.state = replace(state, below=below, audited_at=now)
+    def is_same_table(self) -> bool:
+        """Whether this table, known by another name, has the rows that the state has seen."""
+        old = self._gone[:, 1]
+        is_telling = len(old) >= (1 if self._state.floor is None else DISTINCTIVE_ROWS)
+        if not is_telling or self._kind(self._table.any_value(self._column)) != self._state.kind:
+            return False
+        for batch, cursors in self._read(self._old_window()):
+            self._remember(batch, cursors)
+        return bool(_paired(old, self._seen()[:, 1]).mean() >= 0.9)
 
-    def _digest(self, row: tuple[Any, ...]) -> int:
-        keys = len(self._selection.keys)
-        identity = (*row[:keys], row[-1]) if keys else row
-        return xxhash.xxh3_64_intdigest("\x1f".join(map(str, identity)).encode())
+    def new_rows(self, most: int | None = None) -> Iterator[Batch]:
+        """`most` is the largest batch wanted."""
+        table, column, top = self._table, self._column, self._state.top
+        if table.has_null(column):
+            raise SourceError(f"the cursor {column!r} is null in some rows of {self._source.name}")
+        if top is not None:
+            yield from self._in_gaps()
+            yield from self._in_old_window()
+        for batch, cursors in self._read(table.beyond(column, top), most):
+            key_hashes = self._remember(batch, cursors)
+            if batch.keys and len(self._gone):
+                has_moved = np.isin(key_hashes, self._gone[:, 0])
+                self.n_changed += int(has_moved.sum())
+                batch = batch[~has_moved]
+            if len(self._cursors) > 2 * self._kept + WINDOW_ROWS:
+                self._raise_floor()
+            self.can_snapshot = True
+            yield batch
+        self._gone = self._gone[:0]  # Those rows have been deleted.
 
-    def _unseen(self, rows: Rows) -> Rows:
-        self._window += rows
-        fresh: Rows = []
-        for position, row in enumerate(rows):
-            if not self._unmatched:
-                return fresh + rows[position:]
-            digest = self._digest(row)
-            if digest not in self._unmatched:
-                fresh.append(row)
-            elif self._unmatched[digest] == 1:
-                del self._unmatched[digest]
-            else:
-                self._unmatched[digest] -= 1
-        return fresh
-
-    def _filling_gaps(self, rows: Rows) -> Rows:
-        state = self.state
-        found = sorted(set(map(_cursor_of, rows)))
-        holes = sorted(set(state.holes).difference(found))
-        spans: list[list[int]] = []
-        for low, high in state.spans:
-            inside = found[bisect_left(found, low) : bisect_right(found, high)]
-            _add_gaps([low - 1, *inside, high + 1], holes, spans)
-        self.state = replace(state, holes=sorted(holes), spans=spans, below=state.below + len(rows))
-        return rows
-
-    def _snapshot(self) -> CursorState:
+    def snapshot(self) -> CursorState:
         self._raise_floor()
-        digests = [*map(self._digest, self._window), *self._unmatched.elements()]
-        seen = base64.b64encode(np.array(digests, "<u8").tobytes()).decode()
-        self.state = replace(self.state, seen=seen)
-        return self.state
+        state = self._state
+        return replace(
+            state,
+            top=_storable(self._cursors[-1]) if self._cursors else state.top,
+            seen=_packed(np.concatenate([self._seen(), self._gone])),
+            gaps=_packed(np.diff(self._gaps.ranges.ravel(), prepend=0)),
+            bands=[list(band) for band in state.bands],
+        )
+
+    def audit(self) -> int:
+        """Count the newest two bands and two older ones, in turn. Returns the rows too many."""
+        self._raise_floor()
+        state, late = self._state, 0
+        bands = state.bands
+        older = range(len(bands) - 2)
+        chosen = {older[(2 * state.audits + turn) % len(older)] for turn in (0, 1) if older}
+        for index in chosen.union(range(len(bands))[-2:]):
+            low, known = bands[index]
+            high = bands[index + 1][0] if index + 1 < len(bands) else state.floor
+            bands[index][1] = self._table.count(self._table.between(self._column, low, high))
+            late += max(bands[index][1] - known, 0)
+        self._state = replace(state, audits=state.audits + 1)
+        return late
+
+    def _read(
+        self, condition: Condition, most: int | None = None
+    ) -> Iterator[tuple[Batch, list[Any]]]:
+        source, selection = self._source, self._selection
+        size = source.rows_at_once(selection)
+        fields = source.fields(selection)
+        for rows in self._table.read_along(
+            self._column, condition, fields, min(size, most or size)
+        ):
+            yield source.batch(rows, selection, self._given), list(map(itemgetter(-1), rows))
+            self._given += len(rows)
+
+    def _old_window(self) -> Condition:
+        return self._table.between(self._column, self._state.floor, self._state.top, "<=")
+
+    def _in_gaps(self) -> Iterator[Batch]:
+        bands = self._state.bands or [[None, 0]]
+        for condition in self._table.in_gaps(self._column, self._gaps.holes(), self._gaps.spans()):
+            found: list[int] = []
+            for batch, cursors in self._read(condition):
+                found += cursors
+                yield batch
+            if found:
+                self._gaps = self._gaps.without(self._integers(found))
+                lows = [low for low, _ in bands[1:]]
+                for value in found:
+                    bands[bisect_right(lows, value)][1] += 1
+
+    def _in_old_window(self) -> Iterator[Batch]:
+        """A row that stands in the place of one that is gone has changed, and is not new."""
+        n_in_gaps, old = self._given, self._gone
+        spool: Spool[Batch]
+        with closing(Spool()) as spool:
+            for batch, cursors in self._read(self._old_window()):
+                self._remember(batch, cursors)
+                spool.append(batch)
+            seen = self._seen()
+            is_new = ~_paired(seen[:, 1], old[:, 1])
+            gone = old[~_paired(old[:, 1], seen[:, 1])]
+            has_changed = _paired(seen[is_new, 0], gone[:, 0])
+            self._gone = gone[~_paired(gone[:, 0], seen[is_new, 0])]
+            is_new[is_new] = ~has_changed
+            self.n_changed = int(has_changed.sum())
+            if len(old) and len(gone) == len(old):
+                self._require_emptied(n_in_gaps)
+            for batch in spool:
+                rows, is_new = is_new[: len(batch)], is_new[len(batch) :]
+                yield batch[rows]
+
+    def _require_emptied(self, n_in_gaps: int) -> None:
+        """All the window is gone, which is well only if the older rows have been cleared too."""
+        table, floor = self._table, self._state.floor
+        below = 0 if floor is None else table.count(table.between(self._column, None, floor))
+        if self.n_changed or below > n_in_gaps:
+            raise RefilledError(
+                f"{self._source.name} has none of the rows last read, and others behind the "
+                f"cursor {self._column!r}. If it was emptied and filled again with new rows, pass "
+                "--as-new; if its rows change, load it into a new tree by its key, with no cursor"
+            )
+
+    def _remember(self, batch: Batch, cursors: list[Any]) -> Hashes:
+        if self._state.kind is None:
+            self._state = replace(self._state, kind=self._kind(cursors[0]))
+        whole = row_hashes(batch)
+        of_keys = hashes_of(batch.keys) if batch.keys else whole
+        self._cursors += cursors
+        self._hashes.append(np.column_stack([of_keys, whole]))
+        return of_keys
+
+    def _seen(self) -> Hashes:
+        """A row's place is its key, or else its cursor value. Both databases give the same."""
+        seen = np.concatenate([self._gone[:0], *self._hashes])
+        if self._state.kind == "integer":
+            places = hashes_of([self._integers(self._cursors)])
+        else:
+            places = hashes_of([objects(list(map(_comparable, self._cursors)))])
+        seen[:, 1] += places
+        if not self._selection.keys:
+            seen[:, 0] = places
+        return seen
+
+    def _kind(self, value: Any) -> str:
+        if self._table.is_integer(self._column):
+            return "integer"
+        if isinstance(value, int | float | Decimal):
+            return "number"
+        return "text" if _magnitude(value) is None else "time"
+
+    def _integers(self, values: list[Any]) -> Any:
+        if not set(map(type, values)) <= {int}:
+            raise self._mixed_types()
+        return np.array(values, np.int64)
+
+    def _mixed_types(self) -> SourceError:
+        return SourceError(f"the cursor {self._column!r} mixes values of several types")
 
     def _raise_floor(self) -> None:
-        window, state = self._window, self.state
-        if not window:
-            return
-        try:
-            cut = self._lowest_to_keep()
-        except TypeError:
-            raise SourceError(
-                f"the cursor {self._column!r} mixes values of several types"
-            ) from None
-        floor = _cursor_of(window[cut])
-        while cut and _cursor_of(window[cut - 1]) == floor:
-            cut -= 1
+        cursors, state = self._cursors, self._state
+        cut = self._lowest_to_keep() if cursors else 0
+        if cut:
+            cut = cursors.index(cursors[cut])  # Ties stay together.
+        self._kept = len(cursors) - cut
         if not cut:
             return
-        holes, spans = list(state.holes), list(state.spans)
-        if self._is_integer:
-            start = _LOWEST if state.floor is None else state.floor
-            _add_gaps([start - 1, *map(_cursor_of, window[: cut + 1])], holes, spans)
-        self.state = replace(
-            state,
-            floor=floor if isinstance(floor, int | float) else str(floor),
-            holes=holes[-MAX_HOLES:],
-            spans=spans[-MAX_SPANS:],
-            below=state.below + cut,
-        )
-        del window[:cut]
+        if state.kind == "integer":
+            before = _LOWEST if state.floor is None else state.floor - 1
+            passed = self._integers([before, *cursors[: cut + 1]])
+            self._gaps = self._gaps.with_those_between(passed)
+        if not state.bands or state.bands[-1][1] >= BAND_ROWS:
+            state.bands.append([state.floor, 0])
+        state.bands[-1][1] += cut
+        self._state = replace(state, floor=_storable(cursors[cut]))
+        self._hashes = [np.concatenate(self._hashes)[cut:]]
+        del cursors[:cut]
 
     def _lowest_to_keep(self) -> int:
-        window, lookback = self._window, self.state.lookback
-        newest = _cursor_of(window[-1])
-        top = _magnitude(newest)
-        lowest = max(len(window) - WINDOW_ROWS, 0) if lookback is None else len(window) - 1
-        if lookback is None and not isinstance(newest, int | float | Decimal):
-            lookback = None if top is None else DEFAULT_LOOKBACK_SECONDS
+        cursors, lookback, kind = self._cursors, self._state.lookback, self._state.kind
+        lowest = len(cursors) - 1
         if lookback is None:
-            return lowest
-        if top is None:
+            lowest = max(len(cursors) - WINDOW_ROWS, 0)
+            if kind != "time":
+                return lowest
+            lookback = DEFAULT_LOOKBACK_SECONDS
+        elif kind == "text":
             raise InvalidValueError(
-                f"lookback needs a cursor of numbers or ISO times, "
-                f"and {self._column!r} holds {newest!r}"
+                "lookback needs a cursor of numbers or ISO times, "
+                f"and {self._column!r} holds {cursors[-1]!r}"
             )
-        within = bisect_left(window, top - lookback, key=lambda row: _magnitude(_cursor_of(row)))
+        try:
+            within = bisect_left(cursors, _magnitude(cursors[-1]) - lookback, key=_magnitude)
+        except TypeError:
+            raise self._mixed_types() from None
         return min(lowest, max(within - 1, 0))
 
 
-def _add_gaps(ascending: list[int], holes: list[int], spans: list[list[int]]) -> None:
-    """Note the integers that lie between these."""
-    for before, after in pairwise(ascending):
-        if after - before > _WIDEST_HOLE:
-            spans.append([before + 1, after - 1])
-        elif after - before > 1:
-            holes.extend(range(before + 1, after))
+def _paired(values: Hashes, others: Hashes) -> Flags:
+    """Which values have an equal among the others, each of which serves once."""
+    order, others = np.argsort(values, kind="stable"), np.sort(others)
+    ordered = values[order]
+    equals_before = np.arange(len(values)) - np.searchsorted(ordered, ordered)
+    partners = np.searchsorted(others, ordered, "right") - np.searchsorted(others, ordered)
+    is_paired = np.empty(len(values), bool)
+    is_paired[order] = equals_before < partners
+    return is_paired
+
+
+def _packed(words: Any) -> str:
+    data = words.view(np.uint64).astype("<u8").tobytes()
+    return base64.b64encode(zlib.compress(data, 1)).decode() if data else ""
+
+
+def _unpacked(text: str) -> Hashes:
+    return np.frombuffer(zlib.decompress(base64.b64decode(text)) if text else b"", "<u8")
+
+
+def _storable(value: Any) -> Any:
+    return value if isinstance(value, int | float) else str(value)
+
+
+def _comparable(value: Any) -> Any:
+    magnitude = _magnitude(value)
+    return str(value) if magnitude is None else magnitude
 
 
 def _magnitude(value: Any) -> Any:
@@ -202,16 +308,7 @@ def _magnitude(value: Any) -> Any:
     if isinstance(value, int | float | Decimal):
         return float(value)
     try:
-        moment = datetime.fromisoformat(str(value))
+        moment = value if isinstance(value, datetime) else datetime.fromisoformat(str(value))
     except ValueError:
         return None
     return clock.in_utc(moment).timestamp()
-
-
-def report_late_rows(count: int, source: str) -> str:
-    message = (
-        f"{count:,} rows of {source} arrived too far behind the cursor and are not counted; "
-        "raise --lookback, or follow the table by its key"
-    )
-    logging.getLogger("birchdb").warning(message)
-    return message

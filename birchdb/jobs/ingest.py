@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from contextlib import ExitStack, nullcontext
+import logging
+from contextlib import ExitStack, nullcontext, suppress
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
-from birchdb.errors import InvalidValueError
+from birchdb.errors import InvalidValueError, SourceError
 from birchdb.jobs.inputs import Input, source_to_store, with_stored
 from birchdb.jobs.job import Job
 from birchdb.jobs.open_tree import OpenTree
@@ -14,21 +15,36 @@ from birchdb.jobs.plan import plan_ingest, require_same_columns
 from birchdb.jobs.tree_options import kind_of, require_agreement
 from birchdb.options import ColumnOptions, IngestOptions
 from birchdb.results import Ingested
-from birchdb.store import marks
+from birchdb.store import marks, page_reads
 from birchdb.store.connection import Duty
 from birchdb.store.layout import Layout
-from birchdb.store.marks import Content, Mark
+from birchdb.store.marks import KEYED_ROWS, Content, Mark
 from birchdb.tree.settings import TreeSettings
 
 if TYPE_CHECKING:
+    from birchdb.jobs.append import Append
+    from birchdb.jobs.follow import Follow
+    from birchdb.jobs.loading import Load
     from birchdb.jobs.reading import Reading
+    from birchdb.jobs.sync import Sync
 
 
 @dataclass
 class Outcome:
     report: Ingested
-    reading: Reading | None = None  # All the source's rows, where they were parsed.
+    reading: Reading | None = None  # The rows that were parsed, where labels can use them.
     content: Content | None = None  # What a file is known to be, where it was not parsed.
+
+
+@dataclass(frozen=True)
+class _History:
+    """What the tree had counted when the job began."""
+
+    marks: dict[str, Mark]
+    contents: list[Content]
+
+    def is_counted(self, content: Content) -> bool:
+        return self.marks[content.source].rows_done >= content.n_rows
 
 
 @dataclass(frozen=True)
@@ -46,58 +62,90 @@ class Ingest:
         self.tree.refresh()
         if outcome := self._already_counted():
             return outcome
-        from birchdb.jobs.follow import MarkMovedError
+        from birchdb.jobs.loading import OvertakenError
 
         layout = self.tree.record.layout
         # One at a time, so that an older picture of a table never overwrites a newer one.
         takes_turns = layout and (layout.tracks_rows or self.input.table) and not self.dry_run
         with self.tree.exclusive(Duty.SYNC) if takes_turns else nullcontext():
-            earlier: list[Ingested] = []
+            report = None
             while True:
-                try:
-                    return self._load(cleanup, earlier)
-                except MarkMovedError:
-                    self.tree.refresh()
+                load, way = self._read(cleanup)
+                load.report = report = report or load.report
+                with suppress(OvertakenError):
+                    way.apply(dry_run=self.dry_run)
+                    return Outcome(report, None if load.plan.layout.tracks_rows else load.reading)
 
     def _already_counted(self) -> Outcome | None:
         """The same bytes again need no parsing, nor any of the imports that go with it."""
         tree, record = self.tree, self.tree.record
-        digest = self.input.file_print[1]
-        if not (digest and record.layout and record.settings) or record.layout.tracks_rows:
+        if not (record.layout and record.settings and (digest := self.input.file_print[1])):
             return None
         options = with_stored(tree, self.input, self.options)
         require_agreement(record, self.tree_options)
         require_same_columns(record, self.columns)
-        mode = _mode(record.layout, self.input, options)
+        report = self._report(record.layout, record.settings, options)
         if source_to_store(record.source, self.input, options, None) != record.source:
             return None
         with tree.reading() as access:
-            for content in marks.contents_with_bytes(access.tx, access.tree_id, digest):
-                if (
-                    marks.find_mark(access.tx, access.tree_id, content.source).rows_done
-                    >= content.n_rows
-                ):
-                    return Outcome(
-                        self._report(record.layout, record.settings, mode), content=content
-                    )
+            tx, tree_id = access.tx, access.tree_id
+            if record.layout.tracks_rows:
+                is_synced = marks.find_mark(tx, tree_id, KEYED_ROWS).path == digest
+                return Outcome(report) if is_synced else None
+            for content in marks.contents_with_bytes(tx, tree_id, digest):
+                if marks.find_mark(tx, tree_id, content.source).rows_done >= content.n_rows:
+                    return Outcome(report, content=content)
         return None
 
-    def _load(self, cleanup: ExitStack, earlier: list[Ingested]) -> Outcome:
+    def _read(self, cleanup: ExitStack) -> tuple[Load, Append | Follow | Sync]:
+        """Of a file that has grown, only the tail; and if its last line is unfinished, not that."""
+        found, history = self.input, self._history()
+        found.look_again()
+        latest = {content.source: content for content in history.contents}
+        earlier = found.longest_beginning(latest.values())
+        beginnings: list[Content | None] = [None]
+        # Keys must be compared with all the others, and a half row is read again.
+        is_whole = earlier and history.is_counted(earlier) and not earlier.open_end
+        if earlier and is_whole and earlier.is_distinctive and not self.tree.record.shape.keys:
+            beginnings.insert(0, earlier)
+        for after in beginnings:
+            try:
+                return self._parse(cleanup, history, after)
+            except SourceError as error:
+                fault = error
+            if (earlier or found.has_changed()) and found.ends_mid_line():
+                with suppress(SourceError), found.without_last_line():
+                    read = self._parse(cleanup, history, after)
+                    logging.getLogger("birchdb").warning(
+                        "the last line of %s is unfinished; the next run will read it", found.name
+                    )
+                    return read
+        raise fault
+
+    def _history(self) -> _History:
+        if not self.tree.is_stored:
+            return _History({}, [])
+        with self.tree.reading() as access:
+            known = {mark.source: mark for mark in marks.all_marks(access.tx, access.tree_id)}
+            return _History(known, marks.all_contents(access.tx, access.tree_id))
+
+    def _parse(
+        self, cleanup: ExitStack, history: _History, after: Content | None
+    ) -> tuple[Load, Append | Follow | Sync]:
         from birchdb.jobs.append import Append
-        from birchdb.jobs.follow import Follow
+        from birchdb.jobs.follow import Follow, mark_by_rows
         from birchdb.jobs.loading import Load
         from birchdb.jobs.reading import Reading, RowRules
         from birchdb.jobs.sync import Sync
+        from birchdb.jobs.table_source import TableSource
 
-        tree, found = self.tree, self.input
-        options, mark = with_stored(tree, found, self.options), self._mark()
-        if mark.cursor and not options.cursor:
-            options = replace(options, cursor=mark.cursor["column"])
-        record = tree.record
+        tree, found, record = self.tree, self.input, self.tree.record
+        options, known = with_stored(tree, found, self.options), list(history.marks.values())
         kind = record.layout.kind if record.layout else kind_of(record.options | self.tree_options)
         if kind != "numeric" and options.missing in ("mean", "zero"):
             raise InvalidValueError(f"missing={options.missing} is for numbers, not categories")
-        with found.opened(baskets=kind == "baskets") as source:
+        means = self._means() if options.missing == "mean" else None
+        with found.opened(baskets=kind == "baskets", after=after) as source:
             plan = plan_ingest(
                 record,
                 source,
@@ -106,34 +154,44 @@ class Ingest:
                 mode=options.mode,
                 cursor=options.cursor,
             )
-            if not earlier:
-                mode = _mode(plan.layout, found, options)
-                earlier.append(self._report(plan.layout, plan.settings, mode))
-                earlier[0].skipped_columns = plan.skipped_columns
-            rules = RowRules(
-                plan.layout, source.name, options.missing or "skip", record.source.get("means")
-            )
-            reading = Reading(rules)
+            mark = None
+            if isinstance(source, TableSource):
+                mark = marks.mark_of_table(known, found.name)
+                if not (mark or options.as_new):
+                    mark = mark_by_rows(known, source, plan.selection)
+            if mark and mark.cursor and not options.cursor:
+                options = replace(options, cursor=mark.cursor["column"])
+            report = self._report(plan.layout, plan.settings, options)
+            report.skipped_columns = plan.skipped_columns
+            rules = RowRules(plan.layout, source.name, options.missing or "skip", means)
+            reading = Reading(rules, digested=not (options.cursor or plan.layout.tracks_rows))
             cleanup.callback(reading.close)
-            atomic = (found.is_stream or self.job.verb == "insert") and not self.dry_run
-            load = Load(tree, self.job, found, options, plan, reading, earlier[0], atomic)
-            way: Append | Follow | Sync = Append(load)
+            if after:
+                reading.clear(after, history.marks[after.source].opening)
+            atomic = found.is_stream or self.job.verb == "insert"
+            load = Load(tree, self.job, found, options, plan, reading, report, atomic)
+            way: Append | Follow | Sync = Append(load, history.contents)
             if options.cursor:
-                way = Follow(load, mark)
+                way = Follow(load, known, mark)
             elif plan.layout.tracks_rows:
-                way = Sync(load)
+                way = Sync(load, history.marks.get(KEYED_ROWS))
             way.read(source)
-        way.apply(dry_run=self.dry_run)
-        return Outcome(load.report, reading if isinstance(way, Append) else None)
+        found.require_unchanged()
+        return load, way
 
-    def _mark(self) -> Mark:
-        if not self.tree.is_stored:
-            return Mark(self.input.name)
-        with self.tree.reading() as access:
-            return marks.find_mark(access.tx, access.tree_id, self.input.name)
+    def _means(self) -> list[float] | None:
+        """What fills missing values. A tree with rows has its own, whatever the source lacks."""
+        record = self.tree.record
+        means: list[float] | None = record.source.get("means")
+        if means is None and record.layout:
+            with self.tree.reading() as access:
+                if access.size().n_entries:
+                    total = page_reads.read_total(access.tx, access.tree_id, record.layout.width)
+                    means = total.mean[0].tolist()
+        return means
 
-    def _report(self, layout: Layout, settings: TreeSettings, mode: str) -> Ingested:
-        keys = [key.name for key in layout.keys]
+    def _report(self, layout: Layout, settings: TreeSettings, options: IngestOptions) -> Ingested:
+        keys, mode = [key.name for key in layout.keys], _mode(layout, self.input, options)
         return Ingested(
             self.input.name, mode, settings.scale, layout.columns, keys, dry_run=self.dry_run
         )

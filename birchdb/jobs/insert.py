@@ -10,7 +10,7 @@ from birchdb.errors import InvalidValueError
 from birchdb.jobs.job import Job
 from birchdb.jobs.open_tree import OpenTree
 from birchdb.jobs.plan import Plan, is_bare_matrix, plan_ingest, require_same_columns, select
-from birchdb.jobs.reading import RowRules, joined, only
+from birchdb.jobs.reading import RowRules, only
 from birchdb.jobs.tree_options import kind_of
 from birchdb.limits import MAX_WEIGHT
 from birchdb.options import ColumnOptions, IngestOptions
@@ -46,7 +46,7 @@ def insert(tree: OpenTree, data: Any, weights: Any, columns: ColumnOptions) -> N
         if is_bare_matrix(layout, data) and not columns.given():
             batch = Batch(as_matrix(data))
         else:
-            batch = joined(
+            batch = Batch.joined(
                 list(source.batches(plan.selection)) or [Batch(np.empty((0, layout.width)))]
             )
     _add(tree, plan, layout, _weighted(batch, weights))

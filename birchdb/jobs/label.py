@@ -50,10 +50,7 @@ def stage_labels(
                     gone = np.ones(len(batch), bool)
                     gone[writer.rows.find(keys)[0]] = False
                     writer.labels.delete_keys([key[gone] for key in keys])
-            skipped = int((labels.cluster_ids < 0).sum())
-            report.skipped += skipped
-            report.labelled += len(batch) - skipped
-            report.outliers += int(labels.is_outlier.sum())
+            report.count(labels.cluster_ids, labels.is_outlier)
             advance(len(batch))
     return Staged(
         generation, run_id, coverage.mark, coverage.replacing, coverage.may_overlap

@@ -1,8 +1,8 @@
 """The rows that a labelling covers, from each kind of source."""
 
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack
-from dataclasses import dataclass, replace
+from contextlib import ExitStack, closing
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -12,13 +12,13 @@ from birchdb.jobs.inputs import Input
 from birchdb.jobs.loading import require_unique_keys
 from birchdb.jobs.open_tree import OpenTree
 from birchdb.jobs.plan import has_columns, select
-from birchdb.jobs.reading import Reading, RowRules, default_batch_size
+from birchdb.jobs.reading import Reading, RowRules
 from birchdb.jobs.recognition import Recognition
 from birchdb.jobs.table_source import TableSource
 from birchdb.sources.interface import Batch, Selection, Source
 from birchdb.store import marks
 from birchdb.store.catalog import TreeRecord
-from birchdb.store.marks import KEYED_ROWS
+from birchdb.store.marks import KEYED_ROWS, Mark
 from birchdb.store.rows import rows_per_page
 
 
@@ -72,62 +72,84 @@ def stored_rows(tree: OpenTree, only_new: bool) -> Coverage:
 def source_rows(
     tree: OpenTree, found: Input, reading: Reading | None, only_new: bool, cleanup: ExitStack
 ) -> Coverage:
-    """`reading` is all the source's rows, if they have just been parsed."""
+    """`reading` has the rows that an ingest has just parsed, which may be all that is needed."""
+    if found.table:
+        with tree.reading() as access:
+            mark = marks.table_mark(access.tx, access.tree_id, found.name)
+        if mark and mark.cursor:
+            return _past_cursor(tree, found, mark, reading, only_new, cleanup)
+    if reading and (coverage := _by_content(tree, found, reading, only_new)):
+        return coverage
     record = tree.record
-    with tree.reading() as access:
-        cursor = marks.find_mark(access.tx, access.tree_id, found.name).cursor
-    if reading is None:
-        reading = Reading(rules_for(record, found.name))
-        cleanup.callback(reading.close)
-        if cursor:
-            start = CursorState(cursor["column"], cursor["lookback"])
-            return _past_cursor(tree, found, reading, start, only_new)
-        with found.opened(baskets=record.shape.kind == "baskets") as source:
-            reading.read(source.batches(selection_for(record, source)))
-        require_unique_keys(tree, reading)
+    reading = cleanup.enter_context(closing(Reading(rules_for(record, found.name))))
+    with found.opened(baskets=record.shape.kind == "baskets") as source:
+        reading.read(source.batches(selection_for(record, source)))
+    require_unique_keys(tree, reading)
     if record.shape.tracks_rows:
         return _keyed(tree, found, reading, only_new)
+    coverage = _by_content(tree, found, reading, only_new)
+    assert coverage
+    return coverage
+
+
+def _by_content(tree: OpenTree, found: Input, reading: Reading, only_new: bool) -> Coverage | None:
+    """None if it takes rows from before those that were read."""
     with tree.reading() as access:
-        name = Recognition(access, found, reading).name()
+        recognition = Recognition(access, found, reading)
+    name = recognition.name()
     last = last_mark(tree, name)
-    start_row = last.get("rows", 0)
-    # An older, shorter copy of the source must not take away the labels of its later rows.
-    is_older_copy = name != found.name and start_row > reading.n_rows
-    mark = last if is_older_copy else {"rows": reading.n_rows, "digest": reading.digest}
-    if is_older_copy:
-        start_row = reading.n_rows
-    elif not only_new or reading.digests_at([start_row]).get(start_row) != last.get("digest"):
-        start_row = 0
-    rows = reading
+    start = last.get("rows", 0)
+    mark = {"rows": reading.n_rows, "digest": reading.digest}
+    # An older copy, or a file caught empty, must not take away the labels of the later rows.
+    if start > reading.n_rows and (recognition.known_source or not reading.n_rows):
+        return Coverage(name, tuple, 0, last, replacing=False)
+    if not only_new or reading.digests_at([start]).get(start) != last.get("digest"):
+        start = 0
+    if start < reading.first_row:
+        return None
     return Coverage(
         name,
-        lambda: rows.batches(start=start_row),
-        reading.n_rows - start_row,
+        lambda: reading.batches(start=start),
+        reading.n_rows - start,
         mark,
-        replacing=not start_row,
-        first_row=start_row,
-        may_overlap=bool(record.shape.keys),
+        replacing=not start,
+        first_row=start,
+        may_overlap=bool(tree.record.shape.keys),
     )
 
 
 def _past_cursor(
-    tree: OpenTree, found: Input, reading: Reading, start: CursorState, only_new: bool
+    tree: OpenTree,
+    found: Input,
+    followed: Mark,
+    reading: Reading | None,
+    only_new: bool,
+    cleanup: ExitStack,
 ) -> Coverage:
-    """Labels keep a cursor mark of their own, so a kill between ingest and label loses none."""
-    record = tree.record
-    last = last_mark(tree, found.name) if only_new else {}
-    if "cursor" in last:
-        start = replace(CursorState(**last["cursor"]), lookback=start.lookback)
-    with found.opened(baskets=record.shape.kind == "baskets") as source:
-        assert isinstance(source, TableSource)
-        follower = Follower(source, selection_for(record, source), start, audited=False)
-        reading.read(
-            batch for batch, _ in follower.steps(default_batch_size(record.shape)) if batch
-        )
-    require_unique_keys(tree, reading)
+    """Labels keep a cursor of their own, so a kill between ingest and label loses none."""
+    assert followed.cursor
+    record, name = tree.record, followed.source
+    last = last_mark(tree, name) if only_new else {}
+    start = CursorState(
+        followed.cursor["column"], followed.cursor["lookback"], **last.get("cursor", {})
+    )
+    if reading and reading.cursor_moves and reading.cursor_moves[0] == start.position():
+        position = reading.cursor_moves[1]
+    else:
+        rules = rules_for(record, found.name)
+        reading = cleanup.enter_context(closing(Reading(rules, digested=False)))
+        with found.opened(baskets=record.shape.kind == "baskets") as source:
+            assert isinstance(source, TableSource)
+            follower = Follower(source, selection_for(record, source), start)
+            reading.read(follower.new_rows())
+            is_unique = source.table.is_unique([key.name for key in record.shape.keys])
+        if not is_unique:
+            require_unique_keys(tree, reading)
+        position = follower.snapshot().position()
     first_row = last.get("rows", 0)
-    mark = {"rows": first_row + reading.n_rows, "cursor": follower.state.to_json()}
-    return Coverage(found.name, reading.batches, reading.n_rows, mark, not last, first_row)
+    mark = {"rows": first_row + reading.n_rows, "cursor": position}
+    may_overlap = bool(record.shape.keys) and not last
+    return Coverage(name, reading.batches, reading.n_rows, mark, not last, first_row, may_overlap)
 
 
 def _keyed(tree: OpenTree, found: Input, reading: Reading, only_new: bool) -> Coverage:

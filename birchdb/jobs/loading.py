@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass
 
 from birchdb.errors import SourceError
@@ -11,13 +11,17 @@ from birchdb.jobs.inputs import Input, source_to_store
 from birchdb.jobs.job import Job
 from birchdb.jobs.open_tree import OpenTree, Writer
 from birchdb.jobs.plan import Plan
-from birchdb.jobs.reading import Reading, only, usable
+from birchdb.jobs.reading import Reading, default_batch_size, only, usable
 from birchdb.options import IngestOptions
 from birchdb.results import Ingested
 from birchdb.sources.interface import Batch
 from birchdb.store.rows import KeySet
 
 Begin = Callable[[], AbstractContextManager[Writer]]
+
+
+class OvertakenError(Exception):
+    """Another job has read the same source in the meantime, so this one must read it again."""
 
 
 @dataclass
@@ -30,6 +34,11 @@ class Load:
     reading: Reading
     report: Ingested
     atomic: bool
+
+    @property
+    def rows_per_commit(self) -> int:
+        """A commit rewrites every entry that its rows touched, so it should bring many."""
+        return self.options.batch_size or 4 * default_batch_size(self.plan.layout)
 
     @contextmanager
     def commits(self) -> Iterator[Begin]:
@@ -56,16 +65,21 @@ class Load:
         if writer:
             self.job.count(writer, **counts)
 
-    def append(self, writer: Writer | None, batch: Batch) -> None:
-        kept = only(batch, usable(self.plan.layout, batch))
-        if writer and len(kept):
-            with writer.summary() as summary:
-                summary.insert(kept.values, kept.weights)
-        self.tally(writer, added=len(kept), skipped=len(batch) - len(kept))
+    def append(self, writer: Writer | None, batches: Iterable[Batch]) -> None:
+        added = skipped = 0
+        with ExitStack() as stack:
+            summary = None
+            for batch in batches:
+                kept = only(batch, usable(self.plan.layout, batch))
+                if writer and len(kept):
+                    summary = summary or stack.enter_context(writer.summary())
+                    summary.insert(kept.values, kept.weights)
+                added, skipped = added + len(kept), skipped + len(batch) - len(kept)
+        self.tally(writer, added=added, skipped=skipped)
 
-    def require_enough_values(self, source_rows: int) -> None:
+    def require_enough_values(self, source_rows: int, earlier: int = 0) -> None:
         limit = self.options.max_missing
-        self.reading.require_enough_values(0.2 if limit is None else limit, source_rows)
+        self.reading.require_enough_values(0.2 if limit is None else limit, source_rows, earlier)
         self.report.missing = self.reading.missing_counts
 
 
@@ -76,7 +90,7 @@ def require_unique(keys: KeySet, source: str) -> None:
 
 
 def require_unique_keys(tree: OpenTree, reading: Reading) -> None:
-    if reading.rules.layout.keys:
+    if reading.rules.layout.keys and reading.n_rows:
         with tree.scratch() as tx:
             keys = KeySet.staged(tx, reading.rules.layout, reading.keys())
             require_unique(keys, reading.rules.source)

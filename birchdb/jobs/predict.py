@@ -49,10 +49,6 @@ class Predictor:
         is_plain = distances.max(initial=0) < _SUSPECT_DISTANCE
         return labeller.ids_of(index) if is_plain else None
 
-    def ids(self, found: Input) -> Ints:
-        parts = [part["cluster_id"] for part in self.columns(found, keys=False)]
-        return np.concatenate(parts)
-
     def columns(self, found: Input, *, keys: bool = True) -> Iterator[dict[str, Any]]:
         """The columns of TREE_labels, in at least one part. The whole source is checked first."""
         run_id, labeller = self.model()
@@ -72,7 +68,7 @@ class Predictor:
     @contextmanager
     def _read(self, found: Input, keys: bool) -> Iterator[Reading]:
         record = self.tree.record
-        with closing(Reading(rules_for(record, found.name))) as reading:
+        with closing(Reading(rules_for(record, found.name), digested=False)) as reading:
             with found.opened(baskets=record.shape.kind == "baskets") as source:
                 keys = keys and has_columns(source, [key.name for key in record.shape.keys])
                 reading.read(source.batches(selection_for(record, source, keys=keys)))

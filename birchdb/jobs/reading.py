@@ -1,6 +1,9 @@
 """A source read once: every row checked, counted and spooled before anything is written."""
 
+import re
+from bisect import bisect_right
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -10,13 +13,11 @@ from birchdb.arrays import Flags
 from birchdb.errors import SourceError
 from birchdb.limits import MAX_KEY_BYTES, MAX_MAGNITUDE, MAX_WEIGHT
 from birchdb.progress import track
-from birchdb.sources.fingerprint import RowsDigest, prefix_digests
 from birchdb.sources.interface import Batch
-from birchdb.sources.spool import Spool
+from birchdb.sources.row_digests import Opening, extended
+from birchdb.sources.spool import RowSpool
 from birchdb.store.layout import Key, Layout
-
-# Two sources that begin with this many different rows in common are the same source.
-_DISTINCTIVE_ROWS = 20
+from birchdb.store.marks import Content
 
 
 @dataclass(frozen=True)
@@ -91,12 +92,17 @@ class RowRules:
             longest = max(map(len, texts), default=0)
             if 4 * longest <= MAX_KEY_BYTES and "\0" not in "".join(texts):
                 return values
+        if None not in texts and key.is_integer:
+            with suppress(ValueError, OverflowError):
+                numbers = list(map(int, texts))
+                if list(map(str, numbers)) == texts:
+                    return np.array(numbers, np.int64)
         for row, text in enumerate(texts):
             if fault := _key_fault(text, key):
                 raise SourceError(
                     f"{self.source}, row {position + row + 1:,}: the key {key.name!r} {fault}"
                 )
-        return np.array(list(map(int, texts)), np.int64) if key.is_integer else values
+        return values
 
 
 def _key_fault(text: str | None, key: Key) -> str | None:
@@ -105,7 +111,7 @@ def _key_fault(text: str | None, key: Key) -> str | None:
     if len(text.encode()) > MAX_KEY_BYTES or "\0" in text:
         return f"is longer than {MAX_KEY_BYTES:,} bytes, or holds a NUL character"
     if key.is_integer:
-        is_plain = text.isascii() and text.removeprefix("-").isdecimal() and str(int(text)) == text
+        is_plain = re.fullmatch("0|-?[1-9][0-9]{0,18}", text)
         if not is_plain or not -(2**63) <= int(text) < 2**63:
             return f"is {text!r}, but this tree's keys are 64-bit integers"
     return None
@@ -127,61 +133,62 @@ def only(batch: Batch, rows: Flags) -> Batch:
     return batch if rows.all() else batch[rows]
 
 
-def joined(parts: list[Batch]) -> Batch:
-    if len(parts) == 1:
-        return parts[0]
-    keys = [np.concatenate(column) for column in zip(*(part.keys for part in parts), strict=True)]
-    weights = [part.weights for part in parts if part.weights is not None]
-    values = np.concatenate([part.values for part in parts])
-    return Batch(values, keys, np.concatenate(weights) if weights else None)
-
-
-def in_sizes(batches: Iterable[Batch], size: int, start: int = 0) -> Iterator[Batch]:
-    """The rows from `start` on, in batches of exactly `size` but for the last."""
-    held: list[Batch] = []
-    wanted = size
-    for batch in batches:
-        batch, start = batch[start:], max(start - len(batch), 0)
-        while len(batch) >= wanted:
-            whole, batch = joined([*held, batch[:wanted]]), batch[wanted:]
-            held, wanted = [], size
-            yield whole
-        if len(batch):
-            held.append(batch)
-            wanted -= len(batch)
-    if held:
-        yield joined(held)
-
-
 def default_batch_size(layout: Layout) -> int:
+    """Rows to hold in memory at once."""
     return max(min(2_000_000 // layout.width, 250_000), 250)
 
 
 class Reading:
-    def __init__(self, rules: RowRules) -> None:
+    """`digested` is for a source that is to be recognised by its rows."""
+
+    def __init__(self, rules: RowRules, *, digested: bool = True) -> None:
         self.rules = rules
-        self.n_rows = 0
-        self.is_distinctive = False
-        self._spool: Spool[Batch] = Spool()
-        self._digest = RowsDigest()
-        self._holes = np.zeros(rules.layout.width, np.int64)
-        self._sums = np.zeros(rules.layout.width)
-        self._n_incomplete = 0
-        self._first_rows: set[Any] = set()
+        self._digested = digested
+        self._spool = RowSpool()
+        # Where a cursor stood before and after these rows, if one read them.
+        self.cursor_moves: tuple[dict[str, Any], dict[str, Any]] | None = None
+        self.clear()
+
+    def clear(self, after: Content | None = None, opening: str | None = None) -> None:
+        """Begin again: with no rows, or with the tail of a source whose other rows are known."""
+        self.first_row = after.n_rows if after else 0
+        self.n_incomplete = 0
+        self._spool.close()
+        self._spool = RowSpool(self.first_row)
+        self._digests = [after.rows_digest if after else ""]  # Up to each batch in the spool.
+        self._opening = Opening(opening)
+        self._holes = np.zeros(self.rules.layout.width, np.int64)
+        self._sums = np.zeros(self.rules.layout.width)
+
+    @property
+    def n_rows(self) -> int:
+        return self._spool.starts[-1]
+
+    @property
+    def digest(self) -> str:
+        return self._digests[-1]
+
+    @property
+    def opening(self) -> str | None:
+        return self._opening.digest
+
+    @property
+    def is_distinctive(self) -> bool:
+        return self.opening is not None
 
     def read(self, batches: Iterable[Batch]) -> None:
         with track(f"Reading {self.rules.source}") as advance:
-            for batch in batches:
+            for batch in filter(len, batches):
                 self._add(batch)
                 advance(len(batch))
-        rules = self.rules
-        if rules.missing == "mean" and rules.means is None and self.n_rows:
-            if (empty := np.flatnonzero(self._holes == self.n_rows)).size:
+        rules, count = self.rules, self.n_rows - self.first_row
+        if rules.missing == "mean" and rules.means is None and count:
+            if (empty := np.flatnonzero(self._holes == count)).size:
                 name = rules.layout.feature_names[empty[0]]
                 raise SourceError(
                     f"column {name!r} of {rules.source} has no values to take a mean of"
                 )
-            self.rules = replace(rules, means=(self._sums / (self.n_rows - self._holes)).tolist())
+            self.rules = replace(rules, means=(self._sums / (count - self._holes)).tolist())
 
     def _add(self, batch: Batch) -> None:
         rules = self.rules
@@ -194,49 +201,55 @@ class Reading:
                 None if batch.weights is None else np.where(batch.weights == 0, 1, batch.weights)
             )
             values = batch.values if rules.missing == "skip" else np.ones((len(batch), 1))
-            self._n_incomplete += int((~usable(rules.layout, Batch(values, [], weights))).sum())
+            self.n_incomplete += int((~usable(rules.layout, Batch(values, [], weights))).sum())
         if rules.missing == "mean" and rules.means is None:
             self._sums += np.nansum(batch.values, axis=0)
-        if not self.is_distinctive:
-            self._first_rows.update(map(repr, batch.values[:200, :64].tolist()))
-            self.is_distinctive = len(self._first_rows) >= _DISTINCTIVE_ROWS
-        self._digest.update(batch)
+        self._opening.update(batch)
+        if self._digested:
+            self._digests.append(extended(self.digest, self.n_rows, batch))
         self._spool.append(batch)
-        self.n_rows += len(batch)
 
     @property
     def missing_counts(self) -> dict[str, int]:
         names = self.rules.layout.feature_names
         return {names[column]: int(self._holes[column]) for column in np.flatnonzero(self._holes)}
 
-    def require_enough_values(self, max_missing: float, source_rows: int) -> None:
-        if self._n_incomplete > max_missing * source_rows:
+    def require_enough_values(self, max_missing: float, source_rows: int, earlier: int = 0) -> None:
+        """`earlier` counts the source's incomplete rows that were not read this time."""
+        if (count := self.n_incomplete + earlier) > max_missing * source_rows:
             worst = sorted(self.missing_counts.items(), key=lambda item: -item[1])[:5]
             columns = ", ".join(f"{name!r}: {count:,}" for name, count in worst) or "the weight"
             raise SourceError(
-                f"{self._n_incomplete:,} of the {source_rows:,} rows of {self.rules.source} miss a "
+                f"{count:,} of the {source_rows:,} rows of {self.rules.source} miss a "
                 f"value ({columns}), more than --max-missing {max_missing:g}; exclude those "
                 "columns, fill them with --missing mean, or raise --max-missing"
             )
 
-    @property
-    def digest(self) -> str:
-        return self._digest.hexdigest()
-
     def digests_at(self, lengths: Iterable[int]) -> dict[int, str]:
-        shorter = [length for length in lengths if 0 < length < self.n_rows]
-        return {**prefix_digests(self._spool, shorter), self.n_rows: self.digest}
+        """The digest of the first n rows, for each n that this reading reaches."""
+        starts, digests = self._spool.starts, {self.n_rows: self.digest}
+        position, digest = -1, ""
+        for length in sorted({n for n in lengths if self.first_row <= n < self.n_rows}):
+            part = bisect_right(starts, length) - 1
+            if position < starts[part]:
+                position, digest = starts[part], self._digests[part]
+            if position < length:
+                digest = extended(digest, position, self._spool.rows(position, length))
+            position, digests[length] = length, digest
+        return digests
 
     def keys(self) -> Iterator[list[Any]]:
-        return (batch.keys for batch in self._spool)
+        return (batch.keys for batch in self._spool.without_numbers())
 
-    def batches(self, size: int | None = None, start: int = 0) -> Iterator[Batch]:
+    def batches(
+        self, size: int | None = None, start: int = 0, stop: int | None = None
+    ) -> Iterator[Batch]:
         """The rows from `start` on, with missing values filled."""
+        assert start >= self.first_row
         size = size or default_batch_size(self.rules.layout)
-        return map(self.rules.filled, in_sizes(self._spool, size, start))
-
-    def batches_as_read(self) -> Iterator[Batch]:
-        return map(self.rules.filled, self._spool)
+        stop = self.n_rows if stop is None else stop
+        for first in range(start, stop, size):
+            yield self.rules.filled(self._spool.rows(first, min(first + size, stop)))
 
     def no_rows(self) -> Batch:
         layout = self.rules.layout

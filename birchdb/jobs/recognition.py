@@ -1,6 +1,7 @@
 """Recognising a source by its rows, whatever it is called and however it is saved."""
 
 from dataclasses import replace
+from typing import Any
 
 from birchdb.errors import SourceError
 from birchdb.jobs.inputs import Input
@@ -13,9 +14,12 @@ from birchdb.store.marks import Content, Mark
 class Recognition:
     """How the rows just read relate to the sources that the tree has seen."""
 
-    def __init__(self, access: Access, found: Input, reading: Reading) -> None:
+    def __init__(
+        self, access: Access, found: Input, reading: Reading, *, as_new: bool | None = False
+    ) -> None:
         self._input = found
         self._reading = reading
+        self._as_new = as_new
         self._marks = {mark.source: mark for mark in marks.all_marks(access.tx, access.tree_id)}
         self._contents = marks.all_contents(access.tx, access.tree_id)
         self._latest = {content.source: content for content in self._contents}
@@ -24,83 +28,117 @@ class Recognition:
             for mark in self._marks.values()
             if found.address and found.name in (mark.source, mark.path)
         }
-        unfinished = [content.n_rows - 1 for content in self._contents if content.open_end]
-        self._digests = reading.digests_at([c.n_rows for c in self._contents] + unfinished)
-        self.prefix = max(filter(self._begins_with, self._contents), key=self._rank, default=None)
-        self.completed = next(filter(self._completes, self._latest.values()), None)
+        self._twins = {
+            mark.source
+            for mark in self._marks.values()
+            if reading.opening and mark.opening == reading.opening
+        }
+        # Only a source that opens as this one does can be part of it.
+        possible = [
+            content
+            for content in self._contents
+            if not content.is_distinctive
+            or content.source in self._twins | self._namesakes
+            or not self._marks[content.source].opening
+        ]
+        self._digests = reading.digests_at(
+            [content.n_rows for content in possible]
+            + [content.n_rows - 1 for content in possible if content.open_end]
+        )
+        self._prefix = max(filter(self._begins_with, possible), key=self._rank, default=None)
+        self._completed = next(filter(self._completes, self._latest.values()), None)
 
-    def _rank(self, content: Content) -> tuple[int, bool]:
-        return content.n_rows, content.source in self._namesakes
+    def _rank(self, content: Content) -> tuple[int, bool, bool]:
+        has_same_bytes = content.bytes_digest == self._input.file_print[1]
+        return content.n_rows, has_same_bytes, content.source in self._namesakes
 
     def _begins_with(self, content: Content) -> bool:
         if self._digests.get(content.n_rows) != content.rows_digest:
             return False
+        if content.is_distinctive:
+            return True
         # A few rows can agree by chance, so they need the name or the bytes to agree too.
-        is_whole_frame = self._input.path is None and content.n_rows == self._reading.n_rows
-        return (
-            content.is_distinctive
-            or content.source in self._namesakes
-            or (is_whole_frame and not self._input.address)
-            or self._input.begins_with(content.n_bytes, content.bytes_digest)
-        )
+        is_whole = content.n_rows == self._reading.n_rows
+        if not (is_whole or content is self._latest[content.source]):
+            return False
+        if self._input.path is None:
+            return content.source in self._namesakes or (is_whole and not self._input.address)
+        is_namesake = content.source in self._namesakes and not self._as_new
+        return is_namesake or self._input.begins_with(content)
 
     def _completes(self, content: Content) -> bool:
         """Whether the file was caught in the middle of a line, which is now whole."""
         return bool(
             content.open_end
-            and not self._begins_with(content)
+            and self._digests.get(content.n_rows) != content.rows_digest
             and self._digests.get(content.n_rows - 1, "") == content.open_end["digest"]
-            and self._input.begins_with(content.n_bytes, content.bytes_digest)
+            and self._input.begins_with(content)
         )
+
+    @property
+    def half_row(self) -> dict[str, Any] | None:
+        """What was counted of a line that has since been finished."""
+        content = self._completed
+        is_counted = content and self._marks[content.source].rows_done >= content.n_rows
+        return content.open_end if content and is_counted else None
 
     @property
     def known_source(self) -> str | None:
         """The source of which this is an edition, old or new."""
-        if self.completed:
-            return self.completed.source
-        prefix = self.prefix
+        if self._completed:
+            return self._completed.source
+        prefix = self._prefix
         if prefix and (
             prefix is self._latest[prefix.source] or prefix.n_rows == self._reading.n_rows
         ):
             return prefix.source
         return None
 
+    def lookalikes(self) -> list[Content]:
+        sources = self._namesakes | self._twins
+        return [content for content in self._contents if content.source in sources]
+
     def name(self) -> str:
         """What labels call these rows."""
-        if self.known_source:
-            return self.known_source
-        return (
-            self._input.name
-            if self._input.address
-            else f"{self._input.name} {self._reading.digest[:12]}"
-        )
-
-    def mark(self, as_new: bool | None) -> Mark:
         found = self._input
+        made_up = f"{found.name} {self._reading.digest[:12]}".strip()
+        return self.known_source or (found.name if found.address else made_up)
+
+    def mark(self) -> Mark:
+        found, opening = self._input, self._reading.opening
+        path = found.name if found.address else None
         if source := self.known_source:
             mark = self._marks[source]
-            if self.completed:
-                mark = replace(mark, rows_done=min(mark.rows_done, self.completed.n_rows - 1))
-            return replace(mark, path=found.name) if found.address else mark
-        if self._namesakes and self._reading.n_rows and not as_new:
-            raise SourceError(
-                f"{found.name} was rewritten: it no longer begins with the rows already counted, "
-                "and without a key those cannot be found to take back. If all its rows are new, "
-                "pass --as-new; to follow changes, load it into a new tree with --key; or drop "
-                "the tree and start again"
+            if self._completed:
+                done = min(mark.rows_done, self._completed.n_rows - 1)
+                mark = replace(mark, rows_done=done, opening=opening)
+            return replace(mark, path=path or mark.path, opening=mark.opening or opening)
+        if self._reading.n_rows and not self._as_new:
+            self._require_new()
+        prefix = self._prefix
+        shared = min(prefix.n_rows, self._marks[prefix.source].rows_done) if prefix else 0
+        return Mark(marks.free_name(self.name(), self._marks), path, shared, opening=opening)
+
+    def _require_new(self) -> None:
+        found = self._input
+        if self._namesakes:
+            what = "was rewritten: it no longer begins with the rows already counted"
+        elif self._twins:
+            what = (
+                f"begins like {min(self._twins)}, but does not hold all its counted rows in order"
             )
-        name = self.name()
-        source = next(
-            candidate
-            for number in range(1, len(self._marks) + 2)
-            if (candidate := name if number == 1 else f"{name} ({number})") not in self._marks
+        else:
+            return
+        how = "--key or --cursor" if found.table else "--key"
+        raise SourceError(
+            f"{found.name} {what}, and without a key those cannot be told apart. If all its rows "
+            f"are new, pass --as-new; to follow changes, load it into a new tree with {how}; or "
+            "drop the tree and start again"
         )
-        shared_rows = self.prefix.n_rows if self.prefix else 0
-        return Mark(source, found.name if found.address else None, shared_rows)
 
     def edition(self, source: str) -> int:
-        if self.completed:
-            return self.completed.edition
-        if self.known_source and self.prefix and self.prefix.n_rows == self._reading.n_rows:
-            return self.prefix.edition
+        if self._completed:
+            return self._completed.edition
+        if self.known_source and self._prefix and self._prefix.n_rows == self._reading.n_rows:
+            return self._prefix.edition
         return self._latest[source].edition + 1 if source in self._latest else 1

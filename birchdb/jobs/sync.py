@@ -1,7 +1,7 @@
 """Keyed sources: new rows are added, changed rows move, and rows that are gone leave."""
 
 from collections.abc import Iterator
-from contextlib import closing
+from contextlib import closing, contextmanager
 from dataclasses import replace
 from typing import Any
 
@@ -18,7 +18,7 @@ from birchdb.progress import track
 from birchdb.sources.interface import Batch, Source
 from birchdb.sources.spool import Spool
 from birchdb.store import marks
-from birchdb.store.marks import KEYED_ROWS
+from birchdb.store.marks import KEYED_ROWS, Mark
 from birchdb.store.rows import NO_ENTRY, Keys, KeySet, RowStore, StoredRows
 from birchdb.store.transaction import Transaction
 
@@ -26,15 +26,21 @@ from birchdb.store.transaction import Transaction
 class Sync:
     """First `read`, while the source is open; then `apply`, which refuses before it writes."""
 
-    def __init__(self, load: Load) -> None:
+    def __init__(self, load: Load, known: Mark | None) -> None:
         self._load = load
+        self._stamp = known.rows_done if known else 0
         self._absent: Spool[Keys] = Spool()
         self._is_compared = False
+        self._has_unique_keys = False
 
     def read(self, source: Source) -> None:
         load, layout, selection = self._load, self._load.plan.layout, self._load.plan.selection
+        self._has_unique_keys = isinstance(source, TableSource) and source.table.is_unique(
+            selection.keys
+        )
         if not (isinstance(source, TableSource) and self._can_compare_in_sql(source)):
             load.reading.read(source.batches(selection))
+            load.require_enough_values(load.reading.n_rows)
             return
         table = source.table
         rows = RowStore(table.tx, load.tree.record.tree_id, layout)
@@ -49,9 +55,11 @@ class Sync:
         )
         load.reading.read(source.batch(chunk, selection, 0) for chunk in chunks)
         keys = KeySet(table.tx, layout, table.keys_query(selection.keys))
-        if not (table.primary_key and set(table.primary_key) <= set(selection.keys)):
+        if not self._has_unique_keys:
             require_unique(keys, source.name)
-        self._compare(table.tx, keys, table.count())
+        source_rows = table.count()
+        load.require_enough_values(source_rows)
+        self._compare(table.tx, keys, source_rows)
 
     def _can_compare_in_sql(self, source: TableSource) -> bool:
         """A table beside the stored rows is compared where it lies; only what differs is read."""
@@ -69,7 +77,6 @@ class Sync:
     def _compare(self, tx: Transaction, keys: KeySet, source_rows: int) -> None:
         load = self._load
         self._is_compared = True
-        load.require_enough_values(source_rows)
         if load.tree.record.layout is None or load.job.verb == "insert":
             return
         rows = RowStore(tx, load.tree.record.tree_id, load.plan.layout)
@@ -92,10 +99,12 @@ class Sync:
     def apply(self, *, dry_run: bool) -> None:
         load = self._load
         with closing(self._absent):
-            if not self._is_compared:
+            is_first = load.tree.record.layout is None
+            if not (self._is_compared or (is_first and self._has_unique_keys)):
                 with load.tree.scratch() as tx:
                     keys = KeySet.staged(tx, load.plan.layout, load.reading.keys())
-                    require_unique(keys, load.reading.rules.source)
+                    if not self._has_unique_keys:
+                        require_unique(keys, load.reading.rules.source)
                     self._compare(tx, keys, load.reading.n_rows)
             if dry_run:
                 self._rehearse()
@@ -108,23 +117,34 @@ class Sync:
         return load.reading.batches(size)
 
     def _write(self) -> None:
-        load = self._load
+        load, report = self._load, self._load.report
         with load.commits() as begin, track("Adding rows", load.reading.n_rows) as advance:
             for keys in self._absent:
-                with begin() as writer:
+                with begin() as writer, self._watching(writer):
                     load.tally(writer, deleted=delete_rows(writer, keys))
             for batch in self._batches():
-                with begin() as writer:
+                with begin() as writer, self._watching(writer):
                     load.tally(writer, **upsert_rows(writer, batch))
                 advance(len(batch))
             with begin() as writer:
                 writer.rows.index_by_entry()
+                mark = marks.find_mark(writer.tx, writer.tree_id, KEYED_ROWS)
+                # A file with rows to report each time is read each time.
+                if mark.rows_done == self._stamp and not (report.absent or report.missing):
+                    digest = load.input.file_print[1]
+                    marks.save_mark(writer.tx, writer.tree_id, replace(mark, path=digest))
+
+    @contextmanager
+    def _watching(self, writer: Writer) -> Iterator[None]:
+        """Keep up with the stamp for as long as no other job changes the rows."""
+        is_alone = _stamp(writer) == self._stamp
+        yield
+        self._stamp = _stamp(writer) if is_alone else -1
 
     def _rehearse(self) -> None:
         load = self._load
         if load.tree.record.layout is None:
-            for batch in self._batches():
-                load.append(None, batch)
+            load.append(None, self._batches())
             return
         with load.tree.reading() as access:
             for keys in self._absent:
@@ -213,7 +233,11 @@ def _recomputed(access: Access, entry_ids: Ints) -> Features:
     return total
 
 
+def _stamp(access: Access) -> int:
+    return marks.find_mark(access.tx, access.tree_id, KEYED_ROWS).rows_done
+
+
 def _next_stamp(writer: Writer) -> int:
-    mark = marks.find_mark(writer.tx, writer.tree_id, KEYED_ROWS)
-    marks.save_mark(writer.tx, writer.tree_id, replace(mark, rows_done=mark.rows_done + 1))
-    return mark.rows_done + 1
+    stamp = _stamp(writer) + 1
+    marks.save_mark(writer.tx, writer.tree_id, Mark(KEYED_ROWS, rows_done=stamp))
+    return stamp

@@ -55,7 +55,9 @@ class TableSource:
             except cells.BadCellError as error:
                 row = f"row {position + error.position + 1:,}"
                 if selection.keys:
-                    row = f"the row with key {rows[error.position][: len(selection.keys)]!r}"
+                    row = "the row with key " + ", ".join(
+                        map(repr, rows[error.position][: len(selection.keys)])
+                    )
                 raise SourceError(f"{self.name}, {row}, column {name!r}: {error}") from None
 
         keys = [take(name, self._keys) for name in selection.keys]

@@ -46,7 +46,8 @@ class BasketSource(TabularSource):
 
     def _chunks(self, request: Request) -> Iterator[Chunk]:
         line, n_headers = self._text.skipped_lines, int(bool(self._options.header))
-        with self._text.open() as lines:
+        n_headers *= not self._text.start
+        with self._text.open(self._text.start) as lines:
             while block := lines.block(_SAMPLE_BYTES):
                 records = Records(
                     block.decode(), self._delimiter, name=self.name, lines_before=line, more=lines
@@ -87,8 +88,9 @@ class DelimitedSource(TabularSource):
         # Columns that hold NA or the like go through text, which takes twice as long.
         worded: set[int] = set()
         size = _SAMPLE_BYTES if request.is_sample else BLOCK_BYTES
-        with self._text.open() as lines:
-            for _ in range(self._layout.start):
+        start = 0 if request.is_sample else self._text.start
+        with self._text.open(start) as lines:
+            for _ in range(0 if start else self._layout.start):
                 lines.line()
             line = self._text.skipped_lines + self._layout.start
             while len(block := lines.block(size, self._header)) > len(self._header):

@@ -50,6 +50,17 @@ class Batch:
         weights = None if self.weights is None else self.weights[rows]
         return Batch(self.values[rows], [key[rows] for key in self.keys], weights)
 
+    @staticmethod
+    def joined(parts: list[Batch]) -> Batch:
+        import numpy as np
+
+        if len(parts) == 1:
+            return parts[0]
+        keys = [np.concatenate(key) for key in zip(*(part.keys for part in parts), strict=True)]
+        weights = [part.weights for part in parts if part.weights is not None]
+        values = np.concatenate([part.values for part in parts])
+        return Batch(values, keys, np.concatenate(weights) if weights else None)
+
 
 class Source(Protocol):
     @property

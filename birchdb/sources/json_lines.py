@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 from collections.abc import Iterator, Sequence
 from functools import cached_property
+from itertools import chain, islice
 from typing import Any
 
 import orjson
@@ -35,7 +36,8 @@ class JsonLinesSource(TabularSource):
     def _names(self) -> Sequence[str]:
         """Takes a pass over the file, since a field may first appear on the last line."""
         names: dict[str, Any] = {}
-        for _, _, records in self._blocks():
+        start = self._text.start
+        for _, _, records in chain(islice(self._blocks(0), int(start > 0)), self._blocks(start)):
             for record in records:
                 names.update(record)
             if len(names) > MAX_COLUMNS:
@@ -43,7 +45,7 @@ class JsonLinesSource(TabularSource):
         return list(names)
 
     def _chunks(self, request: Request) -> Iterator[Chunk]:
-        for numbers, lines, records in self._blocks():
+        for numbers, lines, records in self._blocks(0 if request.is_sample else self._text.start):
             columns = {}
             for position in request.positions:
                 name = self._names[position]
@@ -53,10 +55,10 @@ class JsonLinesSource(TabularSource):
                 columns[position] = objects(values)
             yield Chunk(len(records), columns, numbers)
 
-    def _blocks(self) -> Iterator[tuple[list[int], list[bytes], list[dict[str, Any]]]]:
+    def _blocks(self, start: int) -> Iterator[tuple[list[int], list[bytes], list[dict[str, Any]]]]:
         """The numbers, texts and records of the lines that are not blank."""
         first = self._text.skipped_lines + 1
-        with self._text.open() as file:
+        with self._text.open(start) as file:
             while block := file.block(_BLOCK_BYTES):
                 every_line = block.splitlines()
                 numbers = [n for n, line in enumerate(every_line, first) if line.strip()]

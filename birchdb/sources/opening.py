@@ -5,6 +5,8 @@ from __future__ import annotations
 import codecs
 import os
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -36,6 +38,9 @@ class ReadOptions:
     skip_rows: int | None = None
     sheet: str | int | None = None
     baskets: bool = False
+    # A text file's rows are those in this range of bytes. Its header is always at the top.
+    start: int = 0
+    stop: int | None = None
 
     def __post_init__(self) -> None:
         if self.format is not None and self.format not in FORMATS:
@@ -86,6 +91,15 @@ def open_source(
     return open_array(source, options, name or "the array")
 
 
+def is_plain_text(path: str, options: ReadOptions, name: str) -> bool:
+    """Whether a file is lines that lie in it as they are, so that it can be cut between them."""
+    from birchdb.sources.text import is_plain
+
+    with _explained(name):
+        is_text = _format_of(Path(path), path, options, name) not in ("parquet", "npy", "xlsx")
+        return is_text and is_plain(Path(path))
+
+
 def as_matrix(array: Any) -> NDArray[Any]:
     """Rows by features, C-contiguous, float64 or float32. Copies only if it must."""
     from birchdb.sources.matrices import as_floats, numeric_array
@@ -106,12 +120,18 @@ def _require_polars(name: str) -> None:
         )
 
 
-def _open_path(typed: str, options: ReadOptions, name: str) -> Source:
-    path = Path(typed).absolute()
+@contextmanager
+def _explained(name: str) -> Iterator[None]:
     try:
-        file_format = "parquet" if path.is_dir() else _format_of(path, typed, options, name)
+        yield
     except OSError as error:
         raise SourceError(f"cannot read {name}: {error.strerror}") from error
+
+
+def _open_path(typed: str, options: ReadOptions, name: str) -> Source:
+    path = Path(typed).absolute()
+    with _explained(name):
+        file_format = "parquet" if path.is_dir() else _format_of(path, typed, options, name)
     if file_format == "parquet":
         _require_polars(name)
         from birchdb.sources.columnar import open_parquet

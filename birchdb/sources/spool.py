@@ -2,40 +2,111 @@
 
 import pickle
 import tempfile
+from bisect import bisect_left, bisect_right
 from collections.abc import Iterator
-from contextlib import suppress
-from typing import Generic, TypeVar
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from typing import IO, Generic, TypeVar
+
+import numpy as np
 
 from birchdb.errors import StorageError
+from birchdb.sources.interface import Batch
 
 Item = TypeVar("Item")
 _MEMORY_BYTES = 8 * 2**20
 
 
+def _scratch_file() -> IO[bytes]:
+    """It has no name, so that not even a kill leaves it behind."""
+    return tempfile.SpooledTemporaryFile(_MEMORY_BYTES)
+
+
+@contextmanager
+def _appending(file: IO[bytes]) -> Iterator[None]:
+    try:
+        file.seek(0, 2)
+        yield
+        file.flush()
+    except OSError as error:
+        raise StorageError(
+            f"cannot keep the parsed rows in {tempfile.gettempdir()}: {error.strerror}; "
+            "free some space, or set TMPDIR"
+        ) from error
+
+
+def _discard(file: IO[bytes]) -> None:
+    with suppress(OSError):  # What a full disk left unwritten is no longer wanted.
+        file.close()
+
+
 class Spool(Generic[Item]):
-    """A list on disk, in a file that has no name, so that not even a kill leaves it behind."""
+    """A list on disk."""
 
     def __init__(self) -> None:
-        self._file = tempfile.SpooledTemporaryFile(_MEMORY_BYTES)  # noqa: SIM115
+        self._file = _scratch_file()
         self._offsets = [0]
 
     def append(self, item: Item) -> None:
-        try:
-            self._file.seek(self._offsets[-1])
+        with _appending(self._file):
             pickle.dump(item, self._file, protocol=5)
-            self._file.flush()
-        except OSError as error:
-            raise StorageError(
-                f"cannot keep the parsed rows in {tempfile.gettempdir()}: {error.strerror}; "
-                "free some space, or set TMPDIR"
-            ) from error
         self._offsets.append(self._file.tell())
 
+    def __getitem__(self, position: int) -> Item:
+        self._file.seek(self._offsets[position])
+        item: Item = pickle.load(self._file)
+        return item
+
     def __iter__(self) -> Iterator[Item]:
-        for offset in self._offsets[:-1]:
-            self._file.seek(offset)
-            yield pickle.load(self._file)
+        return map(self.__getitem__, range(len(self._offsets) - 1))
 
     def close(self) -> None:
-        with suppress(OSError):  # What a full disk left unwritten is no longer wanted.
-            self._file.close()
+        _discard(self._file)
+
+
+class RowSpool:
+    """Rows on disk, to read back in any ranges. Numbers lie flat, so that no range is joined."""
+
+    def __init__(self, first_row: int = 0) -> None:
+        self.starts = [first_row]  # Of each batch, and of the next.
+        self._numbers = _scratch_file()
+        self._width = 0
+        self._rest: Spool[Batch] = Spool()
+        self._last_read: tuple[int, Batch] | None = None
+
+    def append(self, batch: Batch) -> None:
+        if batch.values.dtype != object:
+            self._width = batch.values.shape[1]
+            with _appending(self._numbers):
+                self._numbers.write(batch.values.ravel().data)
+            batch = replace(batch, values=np.empty((len(batch), 0)))
+        self._rest.append(batch)
+        self.starts.append(self.starts[-1] + len(batch))
+
+    def rows(self, start: int, stop: int) -> Batch:
+        """At least one."""
+        starts = self.starts
+        rest = Batch.joined(
+            [
+                self._part(part)[max(start - starts[part], 0) : stop - starts[part]]
+                for part in range(bisect_right(starts, start) - 1, bisect_left(starts, stop))
+            ]
+        )
+        if not self._width:
+            return rest
+        values = np.empty((stop - start, self._width))
+        self._numbers.seek((start - starts[0]) * values.strides[0])
+        self._numbers.readinto(values.data)  # type: ignore[attr-defined]
+        return replace(rest, values=values)
+
+    def without_numbers(self) -> Iterator[Batch]:
+        return iter(self._rest)
+
+    def _part(self, position: int) -> Batch:
+        if not self._last_read or self._last_read[0] != position:
+            self._last_read = position, self._rest[position]
+        return self._last_read[1]
+
+    def close(self) -> None:
+        _discard(self._numbers)
+        self._rest.close()

@@ -253,6 +253,8 @@ class _TotalsGuard:
         texts = (cell for cell in rows.chunk.last_row if isinstance(cell, str))
         if not self.positions or not any(map(_TOTAL_LABEL.fullmatch, texts)):
             return
+        if self.source._options.start:
+            raise SourceError(f"a totals row can be told only from all of {self.source.name}")
         n_rows, sums = self._sums
         last = rows.matrix(self.positions)[-1]
         is_sum = np.isclose(2 * last, sums, rtol=1e-4, atol=0) & (last != 0)

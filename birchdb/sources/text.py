@@ -8,13 +8,12 @@ import io
 import logging
 import lzma
 import re
+import sys
 import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any
-
-import chardet
 
 from birchdb.errors import SourceError
 from birchdb.limits import MAX_LINE_BYTES
@@ -29,6 +28,33 @@ _OPENERS: dict[bytes, Callable[..., Any]] = {
 }
 
 logger = logging.getLogger("birchdb")
+
+
+def is_plain(path: Path) -> bool:
+    """Neither compressed nor in an encoding of several bytes a letter."""
+    with path.open("rb") as file:
+        start = file.read(256)
+    return not _opener_for(start) and b"\0" not in start
+
+
+def _opener_for(start: bytes) -> Callable[..., Any] | None:
+    return next((opener for mark, opener in _OPENERS.items() if re.match(mark, start)), None)
+
+
+class _Range(io.RawIOBase):
+    """Part of a file, whatever is appended to it while it is read."""
+
+    def __init__(self, file: io.FileIO, start: int, stop: int) -> None:
+        self._file = file
+        self._left = stop - file.seek(start)
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        count = self._file.readinto(memoryview(buffer)[: self._left])
+        self._left -= count
+        return count
 
 
 class Lines:
@@ -57,6 +83,8 @@ class TextFile:
     def __init__(self, path: Path, options: ReadOptions, name: str) -> None:
         self.name = name
         self.skipped_lines = options.skip_rows or 0
+        self.start = options.start
+        self._stop = sys.maxsize if options.stop is None else options.stop
         self._path = path
         self._encoding = options.encoding or "utf-8"
         with self._explained(), self._open_bytes() as file:
@@ -77,17 +105,21 @@ class TextFile:
         return re.match(r'\s*(\{\s*["}]|\[\s*[\[{"]|\[[^\]]*,.*\]\s*\n)', self.head) is not None
 
     @contextmanager
-    def open(self) -> Iterator[Lines]:
-        """Positioned after the lines that the user asked to skip."""
-        with self._explained(), self._open_bytes() as file:
+    def open(self, start: int = 0) -> Iterator[Lines]:
+        """Positioned at that byte, or else after the lines that the user asked to skip."""
+        with self._explained(), self._open_bytes(start) as file:
             encoding = "utf-8-sig" if self._encoding == "utf-8" else self._encoding
             lines = Lines(file if self._is_ready else io.TextIOWrapper(file, encoding), self.name)
-            for _ in range(self.skipped_lines):
+            for _ in range(0 if start else self.skipped_lines):
                 if not lines.line():
                     break
             yield lines
 
     def _detect_encoding(self, start: bytes) -> str:
+        if start.isascii() and not re.search(rb"[\0-\x08\x0e-\x1f]|\A[%<{]", start):
+            return "utf-8"  # Loading the detector would take longer than a small job does.
+        import chardet
+
         found = chardet.detect(start, include_encodings=_ENCODINGS)
         if found["encoding"] is None and found["mime_type"] != "application/octet-stream":
             raise SourceError(
@@ -98,11 +130,13 @@ class TextFile:
             logger.info("%s is read as Windows-1252; if it is not, pass --encoding", self.name)
         return (found["encoding"] or "ascii").replace("ascii", "utf-8")
 
-    def _open_bytes(self) -> IO[bytes]:
-        with self._path.open("rb") as file:
-            start = file.read(8)
-        opener = next((o for mark, o in _OPENERS.items() if re.match(mark, start)), open)
-        return opener(self._path, "rb")
+    @contextmanager
+    def _open_bytes(self, start: int = 0) -> Iterator[IO[bytes]]:
+        with io.FileIO(self._path) as raw:
+            opener = _opener_for(raw.read(8))
+            file = io.BufferedReader(_Range(raw, start, self._stop))
+            with opener(file, "rb") if opener else file as opened:
+                yield opened
 
     @contextmanager
     def _explained(self) -> Iterator[None]:

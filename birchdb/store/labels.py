@@ -35,13 +35,12 @@ class LabelStore:
         self._name = f"birchdb_labels_{tree_id}"
 
     def generations(self, *, source: str | None = None, visible: bool = True) -> list[Generation]:
+        return self._select(is_visible=visible, **({} if source is None else {"source": source}))
+
+    def _select(self, **conditions: Any) -> list[Generation]:
         columns = [generations.c[each.name] for each in fields(Generation)]
-        query = select(*columns).filter_by(tree_id=self._tree_id, is_visible=visible)
-        if source is not None:
-            query = query.filter_by(source=source)
-        return [
-            Generation(**row) for row in self._tx.execute(query.order_by("generation")).mappings()
-        ]
+        query = select(*columns).filter_by(tree_id=self._tree_id, **conditions)
+        return [Generation(*row) for row in self._tx.execute(query.order_by("generation"))]
 
     def begin(self, source: str) -> Generation:
         query = "SELECT max(generation) FROM birchdb_generations WHERE tree_id = ?"
@@ -85,7 +84,7 @@ class LabelStore:
     ) -> None:
         """Make a generation visible, in place of its source's others or beside them."""
         generation = replace(self._staged(number), run_id=run_id, mark=mark)
-        for older in self.generations():
+        for older in self.generations(source=None if may_overlap else generation.source):
             if older.source == generation.source and (replacing or not older.counts):
                 self._save(replace(older, is_visible=False))
                 continue
@@ -99,7 +98,7 @@ class LabelStore:
 
     def delete_keys(self, keys: list[Any]) -> None:
         condition, parameters = among(self._tx, self._layout.key_columns, keys)
-        for generation in self.generations() + self.generations(visible=False):
+        for generation in self._select():
             self._delete_from(generation, condition, parameters)
 
     def positions_with_labels(self, keys: list[Any]) -> list[int]:
@@ -140,9 +139,8 @@ class LabelStore:
         self._tx.execute(delete(generations).filter_by(**key))
 
     def _staged(self, number: int) -> Generation:
-        for generation in self.generations(visible=False):
-            if generation.generation == number:
-                return generation
+        for generation in self._select(generation=number, is_visible=False):
+            return generation
         raise ConflictError("another job cleared away these labels as they were written; run again")
 
     def _delete_from(

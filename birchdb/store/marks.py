@@ -1,6 +1,8 @@
 """How far each append source has been read, and the contents by which it is recognised."""
 
+from collections.abc import Container, Iterable
 from dataclasses import asdict, dataclass, fields
+from itertools import count
 from typing import Any
 
 from sqlalchemy import Table, delete, insert, select
@@ -9,6 +11,7 @@ from birchdb.store import schema
 from birchdb.store.transaction import Transaction
 
 # A keyed tree's rows are one source, whose `rows_done` counts the commits that changed them.
+# Its `path` is the digest of a file that would change nothing, if one is known.
 KEYED_ROWS = "keyed rows"
 
 
@@ -18,6 +21,7 @@ class Mark:
     path: str | None = None  # Where it was last read.
     rows_done: int = 0
     cursor: dict[str, Any] | None = None
+    opening: str | None = None  # The digest of its first few different rows.
 
 
 @dataclass(frozen=True)
@@ -47,6 +51,21 @@ def all_marks(tx: Transaction, tree_id: int) -> list[Mark]:
 def find_mark(tx: Transaction, tree_id: int, source: str) -> Mark:
     found = _read(tx, schema.marks, Mark, tree_id, schema.marks.c.source == source)
     return found[0] if found else Mark(source)
+
+
+def table_mark(tx: Transaction, tree_id: int, name: str) -> Mark | None:
+    return mark_of_table(all_marks(tx, tree_id), name)
+
+
+def mark_of_table(known: Iterable[Mark], name: str) -> Mark | None:
+    """The mark of the table last read under this name, or else first read under it."""
+    namesakes = (mark for mark in known if name in (mark.path, mark.source))
+    return max(namesakes, key=lambda mark: mark.path == name, default=None)
+
+
+def free_name(name: str, taken: Container[str]) -> str:
+    names = (name if number == 1 else f"{name} ({number})" for number in count(1))
+    return next(each for each in names if each not in taken)
 
 
 def save_mark(tx: Transaction, tree_id: int, mark: Mark) -> None:

@@ -9,6 +9,7 @@ import orjson
 from sqlalchemy import MetaData, Table
 
 from birchdb.arrays import Floats, Ints
+from birchdb.errors import CorruptionError
 from birchdb.store import bulk, tree_tables
 from birchdb.store.layout import Layout
 from birchdb.store.transaction import Transaction
@@ -41,7 +42,7 @@ def cells_from_json(texts: Sequence[Any], width: int) -> Any:
     """Categorical rows as a batch holds them, where a basket is a tuple in one cell."""
     values = np.empty((len(texts), width), object)
     for row, text in enumerate(texts):
-        for column, cell in enumerate(orjson.loads(text)):
+        for column, cell in zip(range(width), orjson.loads(text), strict=True):
             values[row, column] = tuple(cell) if isinstance(cell, list) else cell
     return values
 
@@ -126,18 +127,6 @@ class RowStore:
             WHERE entry_id IN (SELECT old_id {forwards})"""
         )
 
-    def disagreeing_entries(self, most: int) -> list[tuple[int, float, float]]:
-        """Entries whose weight is not that of their rows, with both."""
-        query = f"""SELECT entry_id, sum(held), sum(wanted) FROM (
-                SELECT entry_id, n AS held, 0 AS wanted FROM birchdb_entries
-                WHERE tree_id = {self._tree_id} AND child_id IS NULL
-                UNION ALL
-                SELECT coalesce(f.entry_id, r.entry_id), 0, r.weight FROM {self._forwarded}
-                WHERE r.entry_id <> {NO_ENTRY}
-            ) AS both_sides GROUP BY entry_id
-            HAVING abs(sum(held) - sum(wanted)) > 1e-9 * sum(wanted) ORDER BY 1 LIMIT {most}"""
-        return list(self._tx.sql(query))
-
     def _scan(self, condition: str, parameters: list[Any]) -> Iterator[StoredRows]:
         query = (
             f"SELECT {self._fields} FROM {self._forwarded} WHERE {condition} ORDER BY {self._keys}"
@@ -151,16 +140,17 @@ class RowStore:
         stop = first + 2 + len(tree_tables.value_columns(layout))
         columns = list(zip(*rows, strict=True))[:stop] if rows else [()] * stop
         entry_ids, weights, *stored = columns[first:]
-        if layout.has_value_columns:
-            values = np.ascontiguousarray(np.array(stored, np.float64).T)
-        elif layout.is_numeric:
-            values = bulk.decode_blobs(stored[0], layout.width)
-        else:
-            values = cells_from_json(stored[0], layout.width)
-        keys = key_arrays(layout, columns)
-        return StoredRows(
-            keys, np.array(entry_ids, np.int64), np.array(weights, np.float64), values
-        )
+        try:
+            if layout.has_value_columns:
+                values = np.ascontiguousarray(np.array(stored, np.float64).T)
+            elif layout.is_numeric:
+                values = bulk.decode_blobs(stored[0], layout.width)
+            else:
+                values = cells_from_json(stored[0], layout.width)
+            keys, weights = key_arrays(layout, columns), np.array(weights, np.float64)
+            return StoredRows(keys, np.array(entry_ids, np.int64), weights, values)
+        except (TypeError, ValueError):
+            raise CorruptionError(f"a row of {self.name} is unreadable") from None
 
 
 def rows_per_page(layout: Layout) -> int:

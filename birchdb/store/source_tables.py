@@ -6,8 +6,11 @@ from typing import Any, Literal
 
 from birchdb.errors import SourceError
 from birchdb.store.transaction import Transaction, quote
+from birchdb.store.value_lists import among
 
 Kind = Literal["integer", "number", "vector", "text", "empty", "other"]
+Condition = tuple[str, list[Any]]  # SQL, and its parameters.
+_EVERY_ROW: Condition = ("1 = 1", [])
 _SAMPLE_ROWS = 1000
 _POSTGRES_KINDS: dict[str, Kind] = {
     **dict.fromkeys(("int2", "int4", "int8"), "integer"),
@@ -156,15 +159,24 @@ class SourceTable:
     def key(self, name: str) -> str:
         return f"s.{quote(name)}" if self.is_integer(name) else self.text(name)
 
-    def count(self) -> int:
-        return int(self.tx.scalar(f"SELECT count(*) FROM {self._relation}"))
+    def is_unique(self, names: Sequence[str]) -> bool:
+        return bool(self.primary_key) and set(self.primary_key) <= set(names)
+
+    def count(self, condition: Condition = _EVERY_ROW) -> int:
+        where = "" if condition is _EVERY_ROW else f"WHERE {condition[0]}"
+        return int(self.tx.scalar(f"SELECT count(*) FROM {self._relation} s {where}", condition[1]))
 
     def keys_query(self, names: Sequence[str]) -> str:
         keys = ", ".join(f"{self.key(name)} AS k{index}" for index, name in enumerate(names))
         return f"SELECT {keys} FROM {self._relation} s"
 
     def read(self, fields: Sequence[str], rows: int) -> Iterator[list[tuple[Any, ...]]]:
-        return self.tx.stream(f"SELECT {', '.join(fields)} FROM {self._relation} s", rows=rows)
+        """In the order in which the rows were added, as far as the database can tell."""
+        order = "" if self.tx.is_postgres else "NOT INDEXED"
+        if len(self.primary_key) == 1 and self.is_integer(self.primary_key[0]):
+            order = f"ORDER BY s.{quote(self.primary_key[0])}"
+        query = f"SELECT {', '.join(fields)} FROM {self._relation} s {order}"
+        return self.tx.stream(query, rows=rows)
 
     def read_differing(
         self,
@@ -183,46 +195,40 @@ class SourceTable:
             WHERE r.k0 IS NULL OR r.entry_id < 0 OR {" OR ".join(changes)}"""
         return self.tx.stream(query, rows=rows)
 
-    def read_past(
-        self,
-        fields: Sequence[str],
-        rows: int,
-        cursor: str,
-        floor: Any,
-        holes: Sequence[int],
-        spans: Sequence[Sequence[int]],
-    ) -> Iterator[tuple[bool, list[tuple[Any, ...]]]]:
-        """Rows in the holes and spans under the floor (marked True), then all from it up."""
-        import numpy as np
-
-        from birchdb.store.value_lists import among
-
+    def read_along(
+        self, cursor: str, condition: Condition, fields: Sequence[str], rows: int
+    ) -> Iterator[list[tuple[Any, ...]]]:
+        """In the cursor's order, with its value as the last field."""
         column = f"s.{quote(cursor)}"
-        conditions = []
-        if holes:
-            conditions.append(among(self.tx, [column], [np.array(holes, np.int64)]))
-        if spans:
-            ranges = " OR ".join(
-                f"{column} BETWEEN {int(low)} AND {int(high)}" for low, high in spans
-            )
-            conditions.append((ranges, []))
-        conditions.append(("1 = 1", []) if floor is None else self._compare(cursor, ">=", floor))
-        for condition, parameters in conditions:
-            query = f"""SELECT {", ".join(fields)}, {column} FROM {self._relation} s
-                WHERE {condition} ORDER BY {column}"""
-            for chunk in self.tx.stream(query, parameters, rows):
-                yield condition is not conditions[-1][0], chunk
+        query = f"""SELECT {", ".join(fields)}, {column} FROM {self._relation} s
+            WHERE {condition[0]} ORDER BY {column}"""
+        return self.tx.stream(query, condition[1], rows)
 
-    def count_below(self, cursor: str, floor: Any) -> int:
-        condition, parameters = self._compare(cursor, "<", floor)
-        query = f"SELECT count(*) FROM {self._relation} s WHERE {condition}"
-        return int(self.tx.scalar(query, parameters))
+    def beyond(self, name: str, value: Any) -> Condition:
+        return self._compare(name, ">", value)
+
+    def between(self, name: str, low: Any, high: Any, operator: str = "<") -> Condition:
+        above, below = self._compare(name, ">=", low), self._compare(name, operator, high)
+        return f"{above[0]} AND {below[0]}", above[1] + below[1]
+
+    def in_gaps(self, name: str, holes: Any, spans: Sequence[Sequence[int]]) -> Iterator[Condition]:
+        column = f"s.{quote(name)}"
+        if len(holes):
+            yield among(self.tx, [column], [holes])
+        if spans:
+            yield " OR ".join(f"{column} BETWEEN {int(a)} AND {int(b)}" for a, b in spans), []
+
+    def any_value(self, name: str) -> Any:
+        return self.tx.scalar(f"SELECT s.{quote(name)} FROM {self._relation} s LIMIT 1")
 
     def has_null(self, name: str) -> bool:
         query = f"SELECT 1 FROM {self._relation} s WHERE s.{quote(name)} IS NULL LIMIT 1"
         return bool(self.tx.scalar(query))
 
-    def _compare(self, name: str, operator: str, value: Any) -> tuple[str, list[Any]]:
+    def _compare(self, name: str, operator: str, value: Any) -> Condition:
+        """None is no bound."""
+        if value is None:
+            return _EVERY_ROW
         if not self.tx.is_postgres:
             return f"s.{quote(name)} {operator} ?", [value]
         type_name = quote(self.columns[name].type_name)

@@ -1,0 +1,83 @@
+"""Digests of rows, the same however the rows were saved. They are stored, so they never change."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+import orjson
+import xxhash
+from numpy.typing import NDArray
+
+from birchdb.sources.interface import Batch
+
+Hashes = NDArray[np.uint64]
+
+# Two sources that begin with this many different rows in common are the same source.
+DISTINCTIVE_ROWS = 20
+_ROWS_TO_SEARCH = 10_000
+_CELLS_AT_ONCE = 2**15  # They stay in the processor's cache between the steps.
+
+
+def row_hashes(batch: Batch) -> Hashes:
+    weights = [] if batch.weights is None else [batch.weights]
+    return hashes_of([batch.values, *batch.keys, *weights])
+
+
+def hashes_of(arrays: Iterable[NDArray[Any]]) -> Hashes:
+    """One for each row of arrays that stand side by side: doubles, int64 or objects."""
+    hashes: Any = np.uint64(0)
+    for array in arrays:
+        hashes = _mixed(hashes + _words(array))
+    return hashes
+
+
+def _words(array: NDArray[Any]) -> Hashes:
+    if array.dtype == object:
+        texts = map(orjson.dumps, array.tolist())
+        return np.fromiter(map(xxhash.xxh3_64_intdigest, texts), np.uint64, len(array))
+    if array.dtype.kind != "f":
+        return array.view(np.uint64)
+    rows = array[:, None] if array.ndim == 1 else array
+    factors = _mixed(np.arange(rows.shape[1], dtype=np.uint64)) | 1
+    words = np.empty(len(rows), np.uint64)
+    step = max(_CELLS_AT_ONCE // rows.shape[1], 1)
+    for start in range(0, len(rows), step):
+        bits = (rows[start : start + step] + 0.0).view(np.uint64)  # Makes -0 into 0.
+        bits ^= bits >> 32  # Round numbers differ only in their top bits, which a product loses.
+        np.einsum("ij,j", bits, factors, out=words[start : start + step])
+    return words
+
+
+def _mixed(words: Hashes) -> Hashes:
+    """SplitMix64."""
+    words = words + np.uint64(0x9E3779B97F4A7C15)
+    words = (words ^ (words >> 30)) * np.uint64(0xBF58476D1CE4E5B9)
+    words = (words ^ (words >> 27)) * np.uint64(0x94D049BB133111EB)
+    return words ^ (words >> 31)
+
+
+def extended(digest: str, position: int, batch: Batch) -> str:
+    """The digest of the first `position` rows, carried on over a batch. No rows have ""."""
+    if not len(batch):
+        return digest
+    places = _mixed(np.arange(position, position + len(batch), dtype=np.uint64))
+    added = int(_mixed(row_hashes(batch) ^ places).sum())
+    return f"{(int(digest or '0', 16) + added) % 2**64:016x}"
+
+
+class Opening:
+    """A source's first few different rows, whatever the order of its columns."""
+
+    def __init__(self, digest: str | None = None) -> None:
+        self.digest = digest  # None until there are enough of them.
+        self._rows: dict[bytes, None] = {}
+        self._searched = 0
+
+    def update(self, batch: Batch) -> None:
+        for row in batch.values[: 0 if self.digest else _ROWS_TO_SEARCH - self._searched]:
+            self._searched += 1
+            cells = sorted(map(repr, row)) if row.dtype == object else np.sort(row + 0.0).tolist()
+            self._rows[orjson.dumps(cells)] = None
+            if len(self._rows) == DISTINCTIVE_ROWS:
+                self.digest = xxhash.xxh3_64_hexdigest(b"".join(self._rows))
+                return
