@@ -178,7 +178,7 @@ class Birch(ClassNamePrefixFeaturesOutMixin, ClusterMixin, TransformerMixin, Bas
 
     def _forget_fit(self) -> None:
         for name in ("_memory", "subcluster_centers_", "subcluster_labels_", "labels_"):
-            vars(self).pop(name, None)
+            self.__dict__.pop(name, None)
 
     def _fit_in_memory(self, X: Any, sample_weight: Any) -> Self:
         home = getattr(self, "_memory", None)
@@ -201,7 +201,7 @@ class Birch(ClassNamePrefixFeaturesOutMixin, ClusterMixin, TransformerMixin, Bas
     def _fit_stored(self, home: Stored, X: Any, sample_weight: Any, *, is_fresh: bool) -> Self:
         if columns := None if is_fresh else home.columns():
             self.n_features_in_, names = columns
-            vars(self).pop("feature_names_in_", None)
+            self.__dict__.pop("feature_names_in_", None)
             if names:
                 self.feature_names_in_ = np.array(names, object)
         if X is None:
@@ -241,7 +241,7 @@ class Birch(ClassNamePrefixFeaturesOutMixin, ClusterMixin, TransformerMixin, Bas
         self.subcluster_weights_, self.subcluster_labels_ = entries.n, labels
         self._n_features_out = len(entries)
         if X is not None:
-            vars(self).pop("labels_", None)
+            self.__dict__.pop("labels_", None)
             if self.compute_labels:
                 self.labels_ = self._labels_of(X)
         return self
@@ -277,7 +277,7 @@ class Birch(ClassNamePrefixFeaturesOutMixin, ClusterMixin, TransformerMixin, Bas
         if not isinstance(self.database, Engine):
             return super().__sklearn_clone__()
         twin = object.__new__(type(self))
-        vars(twin).update(vars(self), database=None)
+        twin.__dict__.update(self.__dict__, database=None)
         return clone(twin).set_params(database=self.database)
 
     def __setattr__(self, name: str, value: Any) -> None:

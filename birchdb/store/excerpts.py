@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from birchdb.arrays import Floats, Ints
+from birchdb.arrays import Flags, Floats, Ints
 from birchdb.store.page_rows import Entries, decode_entries, fetch_entries, select_entries
 from birchdb.store.rows import cells_from_json
 from birchdb.store.transaction import Transaction
@@ -24,25 +24,25 @@ def _drawn(share: float) -> str:
 
 def sampled_entries(
     tx: Transaction, tree_id: int, n_features: int, run_id: int | None, share: float
-) -> tuple[Floats, Ints, Ints]:
+) -> tuple[Floats, Ints, Flags]:
     """A share of the leaf cells, each one's cluster (-1 if the run lacks it), and outlier flags."""
     condition = f"entry_id > 0 AND {_drawn(share)} ORDER BY entry_id"
     return _with_clusters(tx, tree_id, n_features, run_id, condition)
 
 
 def outlying_entries(
-    tx: Transaction, tree_id: int, n_features: int, run_id: int, most: int
-) -> tuple[Floats, Ints, Ints]:
+    tx: Transaction, tree_id: int, n_features: int, run_id: int | None, most: int
+) -> tuple[Floats, Ints, Flags]:
     """Like `sampled_entries`, for the first so many of the run's outliers."""
     condition = f"""entry_id IN (SELECT entry_id FROM birchdb_assignments
-        WHERE tree_id = {tree_id} AND run_id = {run_id} AND is_outlier
+        WHERE tree_id = {tree_id} AND run_id = {run_id or 0} AND is_outlier
         ORDER BY entry_id LIMIT {most}) ORDER BY entry_id"""
     return _with_clusters(tx, tree_id, n_features, run_id, condition)
 
 
 def _with_clusters(
     tx: Transaction, tree_id: int, n_features: int, run_id: int | None, condition: str
-) -> tuple[Floats, Ints, Ints]:
+) -> tuple[Floats, Ints, Flags]:
     query = select_entries(tx, condition, _assigned("birchdb_entries", run_id))
     rows = tx.sql(query, [tree_id]).fetchall()
     return decode_entries(tx, rows, n_features).cells, *_answers(rows)
@@ -50,7 +50,7 @@ def _with_clusters(
 
 def sampled_rows(
     tx: Transaction, tree_id: int, width: int, run_id: int | None, most: int
-) -> tuple[Any, Floats, Ints, Ints]:
+) -> tuple[Any, Floats, Ints, Flags]:
     """A categorical tree's first so many sampled rows, their weights, clusters and flags."""
     query = f"""SELECT items, n{_assigned("birchdb_samples", run_id)}
         FROM birchdb_samples WHERE tree_id = ? AND entry_id IN (
@@ -69,9 +69,9 @@ def _assigned(table: str, run_id: int | None) -> str:
         coalesce((SELECT is_outlier {found}), FALSE)"""
 
 
-def _answers(rows: list[Any]) -> tuple[Ints, Ints]:
+def _answers(rows: list[Any]) -> tuple[Ints, Flags]:
     cluster_ids, is_outlier = np.array([row[-2:] for row in rows], np.int64).reshape(-1, 2).T
-    return cluster_ids, is_outlier
+    return cluster_ids, is_outlier > 0
 
 
 def flagged_labels(tx: Transaction, tree_id: int) -> int:

@@ -1,0 +1,188 @@
+"""All that the report shows, read in one transaction and bounded whatever the tree's size."""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from birchdb.arrays import Flags, Floats, Ints
+from birchdb.cf.cells import copy_features
+from birchdb.cf.features import Features
+from birchdb.jobs.cluster import read_linkage
+from birchdb.jobs.open_tree import Access
+from birchdb.jobs.publish import describe_run
+from birchdb.results import Run
+from birchdb.store import excerpts, page_reads, schema
+from birchdb.store.runs import RunRecord
+
+_MOST_POINTS = 10_000
+_MOST_VALUES = 2**22
+_MOST_ITEMS = 400
+_MOST_RUNS = 20
+_NO_POINTS = Features.of_points(np.empty((0, 0)))
+
+
+class Points(NamedTuple):
+    """Leaf entries, or a categorical tree's rows as a 0 or 1 for each item."""
+
+    features: Features
+    cluster_ids: Ints  # -1 where the run has not seen the entry.
+    is_outlier: Flags
+
+
+class Clusters(NamedTuple):
+    """The largest first."""
+
+    ids: Ints
+    sizes: Floats
+    outlying: Floats
+    cores: Features  # Without their outliers.
+
+
+class Hierarchy(NamedTuple):
+    linkage: Floats
+    weights: Floats
+    cluster_ids: Ints
+
+
+class PastRun(NamedTuple):
+    record: RunRecord
+    sizes: dict[int, float]
+    links: list[dict[str, Any]]
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    name: str
+    is_numeric: bool
+    is_weighted: bool
+    is_standardised: bool
+    n: float
+    n_entries: int
+    names: list[str]
+    factors: Floats  # What a unit of each column counts for in a distance.
+    total: Features  # One CF: of the clusters if there are any, else of the tree.
+    points: Points
+    strays: Points  # The run's outlying entries.
+    run: Run | None
+    clusters: Clusters
+    hierarchy: Hierarchy | None
+    history: list[PastRun]
+
+    @cached_property
+    def rank_of(self) -> dict[int, int]:
+        """Each cluster's place by size, from its id."""
+        return {cluster_id: rank for rank, cluster_id in enumerate(self.clusters.ids.tolist())}
+
+
+def read_snapshot(access: Access) -> Snapshot:
+    layout, settings, size = access.record.layout, access.record.settings, access.size()
+    run = describe_run(access) if access.record.run_id else None
+    rows = sorted(run.clusters, key=lambda row: -row["n"]) if run else []
+    ids = np.array([row["cluster_id"] for row in rows], np.int64)
+    sizes, outlying = (np.array([row[name] for row in rows]) for name in ("n", "n_outliers"))
+    points = strays = Points(_NO_POINTS, ids[:0], np.empty(0, bool))
+    names: list[str] = []
+    factors, total, cores = np.empty(0), _NO_POINTS, _NO_POINTS
+    if layout and layout.is_numeric:
+        names, (points, strays) = layout.feature_names, _read_entries(access)
+        if run:
+            factors = np.array(access.published_run().factors)
+            mean, spread = (np.array([row[name] for row in rows]) for name in ("center", "spread"))
+            n = np.maximum(sizes - outlying, 0)
+            cores = Features(n, mean, n[:, None] * spread**2)
+            total = cores.total()
+        else:
+            factors = np.sqrt(page_reads.read_head(access.tx, access.tree_id).metric)
+            total = page_reads.read_total(access.tx, access.tree_id, layout.width)
+    elif layout:
+        names, points = _read_items(access)
+        sizes, outlying = (np.where(each < 1, each, each.round()) for each in (sizes, outlying))
+        factors, total = np.ones(len(names)), points.features.total()
+        ranks = {cluster_id: rank for rank, cluster_id in enumerate(ids.tolist())}
+        groups = np.array([ranks.get(i, len(ids)) for i in points.cluster_ids.tolist()], np.int64)
+        groups[points.is_outlier] = len(ids)
+        cores = points.features.grouped(groups, len(ids) + 1)[: len(ids)]
+    return Snapshot(
+        access.record.name,
+        layout is None or layout.is_numeric,
+        bool((layout and layout.weight) or access.record.aged_at or size.n % 1),
+        bool(settings and settings.scale == "standard"),
+        size.n,
+        size.n_entries,
+        names,
+        factors,
+        total,
+        points,
+        strays,
+        run,
+        Clusters(ids, sizes, outlying, cores),
+        _read_hierarchy(access),
+        _read_history(access),
+    )
+
+
+def _read_entries(access: Access) -> tuple[Points, Points]:
+    width, run_id = access.record.shape.width, access.record.run_id
+    most = min(_MOST_POINTS, _MOST_VALUES // width)
+    place = access.tx, access.tree_id, width, run_id
+    share = min(most / max(access.size().n_entries, 1), 1)
+    found = excerpts.sampled_entries(*place, share), excerpts.outlying_entries(*place, most)
+    points, strays = (Points(copy_features(cells), ids, flags) for cells, ids, flags in found)
+    return points, strays
+
+
+def _read_items(access: Access) -> tuple[list[str], Points]:
+    """The commonest items as columns, counted so that a small cluster's own are among them."""
+    layout = access.record.shape
+    values, weights, cluster_ids, is_outlier = excerpts.sampled_rows(
+        access.tx, access.tree_id, layout.width, access.record.run_id, _MOST_POINTS
+    )
+    rows = [
+        {
+            f"{name} = {cell}"
+            for name, cell in zip(layout.feature_names, row, strict=True)
+            if cell is not None
+        }
+        if layout.kind == "categorical"
+        else set(row[0] or ())
+        for row in values.tolist()
+    ]
+    members = Counter(cluster_ids.tolist())
+    tally: dict[str, float] = defaultdict(float)
+    for row, cluster_id in zip(rows, cluster_ids.tolist(), strict=True):
+        for item in row:
+            tally[item] += members[cluster_id] ** -0.5
+    items = sorted(tally, key=lambda item: (-tally[item], item))[:_MOST_ITEMS]
+    column_of = {item: column for column, item in enumerate(items)}
+    has = np.zeros((len(rows), len(items)))
+    for place, row in enumerate(rows):
+        has[place, [column_of[item] for item in row if item in column_of]] = 1
+    return items, Points(Features.of_points(has, weights), cluster_ids, is_outlier)
+
+
+def _read_hierarchy(access: Access) -> Hierarchy | None:
+    runs, run_id = access.runs, access.record.run_id
+    if not (run_id and runs.has_rows(schema.merges, run_id)):
+        return None
+    (weights,) = runs.columns(schema.leaves, run_id, ["n"])
+    # A hierarchy's leaves are its run's prototypes.
+    (cluster_ids,) = runs.columns(schema.prototypes, run_id, ["cluster_id"])
+    return Hierarchy(read_linkage(access), np.array(weights), np.array(cluster_ids))
+
+
+def _read_history(access: Access) -> list[PastRun]:
+    runs, last = access.runs, access.record.run_id or 0
+    return [
+        PastRun(
+            runs.record(run_id),
+            dict(zip(*runs.columns(schema.clusters, run_id, ["cluster_id", "n"]), strict=True)),
+            runs.rows(schema.lineage, run_id),
+        )
+        for run_id in range(max(last - _MOST_RUNS, 0) + 1, last + 1)
+        if runs.has_rows(schema.runs, run_id)
+    ]
