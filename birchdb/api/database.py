@@ -2,17 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, Self
 
 from birchdb.api.tree import Tree
-from birchdb.errors import BirchDBError, InvalidValueError, NotFoundError
+from birchdb.errors import InvalidValueError, NotFoundError
 from birchdb.jobs.open_tree import OpenTree, tree_names
 from birchdb.jobs.tree_options import settings_for
 from birchdb.options import Policy, TreeOptions, split_options
 from birchdb.results import Ingested, Maintained, Merged, Run
-from birchdb.store import housekeeping, migrate
+from birchdb.store import migrate
 from birchdb.store.connection import DEFAULT_LOCK_TIMEOUT, Store, Target
 
 
@@ -78,26 +77,24 @@ class Database:
 
     def info(self) -> list[dict[str, Any]]:
         """`Tree.info` for every tree."""
-        return list(self._for_each(Tree.info).values())
+        descriptions = []
+        for name in tree_names(self._store):
+            with suppress(NotFoundError):  # It was dropped in the meantime.
+                descriptions.append(self.tree(name).info())
+        return descriptions
 
     def check(self, *, repair: bool = False) -> dict[str, list[str]]:
         """Each tree's faults, by its name."""
-        return self._for_each(lambda tree: tree.check(repair=repair))
+        from birchdb.jobs.check import verify_all
+
+        return verify_all(self._store, self._cache_mb, repair)
 
     def maintain(self, *, dry_run: bool = False, **policy: Any) -> list[Maintained]:
         """`Tree.maintain` for every tree. A tree that fails says why in its `faults`."""
+        from birchdb.jobs.maintain import maintain_all
 
-        def maintain_one(tree: Tree) -> Maintained:
-            try:
-                return tree._upkeep(dry_run, policy)
-            except BirchDBError as error:
-                return Maintained(tree.name, faults=[str(error)], dry_run=dry_run)
-
-        split_options(policy, Policy)
-        reports = list(self._for_each(maintain_one).values())
-        if reports and not dry_run:
-            housekeeping.tidy(self._store)
-        return reports
+        (given,) = split_options(policy, Policy)
+        return maintain_all(self._store, self._cache_mb, given, dry_run)
 
     def upgrade(self) -> str:
         """Migrate the schema to this release's format, and return that format's version."""
@@ -119,10 +116,3 @@ class Database:
 
     def _tree_or_new(self, name: str) -> Tree:
         return Tree(OpenTree.existing_or_new(self._store, name, self._cache_mb))
-
-    def _for_each(self, work: Callable[[Tree], Any]) -> dict[str, Any]:
-        results = {}
-        for name in tree_names(self._store):
-            with suppress(NotFoundError):  # It was dropped in the meantime.
-                results[name] = work(self.tree(name))
-        return results

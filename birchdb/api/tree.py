@@ -32,7 +32,7 @@ from birchdb.options import (
     split_options,
 )
 from birchdb.results import Condensed, Ingested, Labelled, Maintained, Merged, Run
-from birchdb.store import housekeeping, page_reads
+from birchdb.store import page_reads
 from birchdb.store.connection import Store
 
 if TYPE_CHECKING:
@@ -173,37 +173,25 @@ class Tree:
 
     def merge(self, *others: Tree | tuple[Any, str]) -> Merged:
         """Add other trees, each a Tree or a (database, name) pair. Repeating it adds nothing."""
-        from birchdb.jobs.merge import merge_tree
+        from birchdb.jobs.merge import merge_trees
 
         if not others:
             raise InvalidValueError("give the trees to merge from")
-        report, tree = Merged(), self._tree
-        with Job(tree, "merge") as job, ExitStack() as cleanup:
-            for other in [self._opened(each, cleanup) for each in others]:
-                added = merge_tree(tree, job, other)
-                report.added += added or 0
-                (report.already_merged if added is None else report.merged).append(
-                    other.record.name
-                )
-        return report
+        with Job(self._tree, "merge") as job, ExitStack() as cleanup:
+            return merge_trees(self._tree, job, [self._opened(each, cleanup) for each in others])
 
     def maintain(self, *, dry_run: bool = False, **policy: Any) -> Maintained:
         """The scheduled upkeep, by the stored policy. Options that are given join that policy."""
-        report = self._upkeep(dry_run, policy)
-        if not dry_run:
-            housekeeping.tidy(self._tree.store)
-        return report
+        from birchdb.jobs.maintain import maintain
+
+        (given,) = split_options(policy, Policy)
+        return maintain(self._tree, given, dry_run)
 
     def check(self, *, repair: bool = False) -> list[str]:
         """Every fault, or none when the tree is sound. After a repair, those that remain."""
-        from birchdb.jobs import check
+        from birchdb.jobs.check import verify
 
-        faults = check.check(self._tree)
-        if not (faults and repair):
-            return faults
-        with Job(self._tree, "repair"):
-            check.repair(self._tree)
-        return check.check(self._tree)
+        return verify(self._tree, repair)
 
     def entries(self) -> Features:
         """The leaf CFs in chain order, then those set aside, in the source's units."""
@@ -245,17 +233,6 @@ class Tree:
         from birchdb.jobs.predict import Predictor
 
         return Predictor(self._tree)
-
-    def _upkeep(self, dry_run: bool, policy: dict[str, Any]) -> Maintained:
-        from birchdb.jobs.maintain import Upkeep
-
-        (given,) = split_options(policy, Policy)
-        report = Maintained(self.name, dry_run=dry_run)
-        with Job(self._tree, "maintain", logged=not dry_run) as job:
-            Upkeep(self._tree, given, report).perform()
-            job.message = "; ".join(report.faults[:3] or report.actions) or None
-            job.has_failed = not report.ok
-        return report
 
     def _opened(self, other: Tree | tuple[Any, str], cleanup: ExitStack) -> OpenTree:
         if isinstance(other, Tree):

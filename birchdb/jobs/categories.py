@@ -179,7 +179,7 @@ def _clustered(values: Any, weights: Floats, asked: Asked, k: int | None) -> tup
     """Each sampled row's cluster, and whether it is an outlier that was only given the nearest."""
     rows, theta = values.tolist(), asked.options["theta"]
     with track(f"Clustering {len(rows):,} rows by rock"):
-        labels = rock(_encoded(rows, {}), weights, k, theta)
+        labels = rock(_encoded(rows, {}), weights, k, theta, by_degree=_is_baskets(rows))
     is_outlier = labels < 0
     if is_outlier.all():
         raise InvalidValueError(f"no two rows are as similar as theta={theta:g}; lower it")

@@ -40,16 +40,6 @@ def verify(tree: OpenTree, repair: bool = False) -> list[str]:
     return remaining
 
 
-def check(tree: OpenTree) -> list[str]:
-    return verify(tree)
-
-
-def repair(tree: OpenTree) -> None:
-    from birchdb.jobs.repair import mend
-
-    mend(tree)
-
-
 def verify_all(store: Store, cache_mb: float, repair: bool) -> dict[str, list[str]]:
     outcomes = for_each_tree(store, cache_mb, lambda tree: verify(tree, repair))
     return {name: [found] if isinstance(found, str) else found for name, found in outcomes}
@@ -148,6 +138,10 @@ def run_faults(access: Access) -> list[str]:
     faults = []
     if len(ids) != run.k or ids != set(cluster_ids):
         faults.append(f"run {run.run_id}'s clusters and model do not agree")
-    if access.record.shape.is_numeric and set(map(len, vectors)) - {8 * len(run.origin)}:
+    if not access.record.shape.is_numeric:
+        from birchdb.jobs.labellers import load_labeller
+
+        load_labeller(access, run)
+    elif set(map(len, vectors)) - {8 * len(run.origin)}:
         faults.append(f"run {run.run_id}'s model has a vector without {len(run.origin)} values")
     return faults

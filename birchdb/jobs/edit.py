@@ -12,7 +12,7 @@ from birchdb.jobs.inputs import Input
 from birchdb.jobs.insert import as_weights
 from birchdb.jobs.job import Job
 from birchdb.jobs.label_sources import rules_for, selection_for
-from birchdb.jobs.open_tree import OpenTree
+from birchdb.jobs.open_tree import OpenTree, Writer
 from birchdb.jobs.reading import Reading, only, usable
 from birchdb.jobs.sync import delete_rows
 from birchdb.progress import track
@@ -20,7 +20,12 @@ from birchdb.results import Condensed
 from birchdb.sources import cells
 from birchdb.sources.columns import match_columns
 from birchdb.sources.interface import Batch, Selection
+from birchdb.store.page_head import Head, read_head
 from birchdb.store.rows import Keys
+from birchdb.tree.settings import TreeSettings
+
+_THIN_PAGES = 0.2  # Pages filled less than this on average are worth a rebuild.
+_FEW_PAGES = 10
 
 
 def forget_keys(tree: OpenTree, job: Job, keys: Any) -> int:
@@ -76,6 +81,7 @@ def forget_source(tree: OpenTree, job: Job, found: Input, weights: Any) -> int:
 def _delete(tree: OpenTree, job: Job, chunks: list[Keys]) -> int:
     with tree.writing() as writer:
         deleted = sum(delete_rows(writer, keys) for keys in chunks)
+        _compact(writer)
         job.count(writer, deleted=deleted)
     return deleted
 
@@ -88,8 +94,24 @@ def _subtract(tree: OpenTree, job: Job, batches: Iterable[Batch]) -> int:
                 rows = only(batch, usable(writer.record.shape, batch))
                 summary.forget_values(rows.values, rows.weights)
                 deleted += len(rows)
+        _compact(writer)
         job.count(writer, deleted=deleted)
     return deleted
+
+
+def has_thin_pages(head: Head, settings: TreeSettings) -> bool:
+    room = head.n_nodes * settings.leaf_size
+    return head.n_nodes > _FEW_PAGES and head.n_entries < _THIN_PAGES * room
+
+
+def _compact(writer: Writer) -> None:
+    """A thin page merges only with a sibling, which a large deletion may not have left it."""
+    settings = writer.record.settings
+    if not (settings and writer.record.shape.is_numeric):
+        return
+    if has_thin_pages(read_head(writer.tx, writer.tree_id), settings):
+        with writer.summary() as engine:
+            engine.condense(engine.n_entries)
 
 
 def condense(tree: OpenTree, max_entries: int | None, rescale: bool) -> Condensed:

@@ -7,6 +7,7 @@ from datetime import timedelta
 from birchdb import clock
 from birchdb.errors import InvalidValueError
 from birchdb.jobs.check import for_each_tree, verify
+from birchdb.jobs.edit import has_thin_pages
 from birchdb.jobs.job import Job
 from birchdb.jobs.labelling import LocalRows, label_and_publish
 from birchdb.jobs.open_tree import Access, OpenTree, half_lives_due
@@ -19,8 +20,6 @@ from birchdb.store.connection import Duty, Store
 from birchdb.store.labels import Generation
 
 DEFAULT_POLICY = {"half_life": 0.0, "recluster_change": 0.05, "keep_runs": 100, "keep_jobs": 300}
-_THIN_PAGES = 0.2  # Pages filled less than this on average are worth a rebuild.
-_FEW_PAGES = 10
 _FADED = 10  # Half-lives, after which a row has a thousandth of its weight and loses its label.
 _LONGEST_JOB = timedelta(days=1)
 
@@ -94,8 +93,8 @@ class Upkeep:
         (self._tend_pages if layout.is_numeric else self._tend_sample)()
         with nullcontext() if report.dry_run else self.tree.exclusive(Duty.PUBLISH):
             self._measure_drift()
-            self._recluster()
-            self._prune()
+            is_reclustered = self._recluster()
+            self._prune(unmade_runs=is_reclustered and report.dry_run)
 
     @property
     def _policy(self) -> dict[str, float]:
@@ -118,11 +117,9 @@ class Upkeep:
 
     def _tend_pages(self) -> None:
         with self.tree.reading() as access:
-            head, settings = page_reads.read_head(access.tx, access.tree_id), access.record.settings
+            head = page_reads.read_head(access.tx, access.tree_id)
+            is_thin = access.record.settings and has_thin_pages(head, access.record.settings)
             due = half_lives_due(access.record, clock.now().timestamp())
-        assert settings
-        room = head.n_nodes * settings.leaf_size
-        is_thin = head.n_nodes > _FEW_PAGES and head.n_entries < _THIN_PAGES * room
         age = due > 0 and self._does(f"age the weights by {due:.3g} half-lives")
         retry = head.n_set_aside and self._does(f"retry {head.n_set_aside:,} set-aside entries")
         compact = is_thin and self._does(f"compact {head.n_nodes:,} thin pages")
@@ -151,21 +148,22 @@ class Upkeep:
                 self.report.scale_drift = scale_drift(access)
                 self.report.fit_drift = fit_drift(access)
 
-    def _recluster(self) -> None:
+    def _recluster(self) -> bool:
         with self.tree.reading() as access:
             moved = _share_changed(access, with_ageing_due=self.report.dry_run)
         if not moved or moved < self._policy["recluster_change"]:
-            return
+            return False
         if self._does(f"recluster, as {moved:.0%} of the weight has changed"):
             try:
                 recluster(self.tree)
             except InvalidValueError as error:
                 self.report.faults.append(f"cannot recluster: {error}")
+        return True
 
-    def _prune(self) -> None:
+    def _prune(self, unmade_runs: int) -> None:
         policy = self._policy
         with self.tree.reading() as access:
-            oldest = (access.record.run_id or 0) - int(policy["keep_runs"]) + 1
+            oldest = (access.record.run_id or 0) + unmade_runs - int(policy["keep_runs"]) + 1
             old_runs = access.runs.count_before(oldest)
             unseen = len(access.labels.generations(visible=False))
             faded = _faded_labels(access, policy["half_life"])

@@ -59,11 +59,6 @@ def merge_trees(tree: OpenTree, job: Job, others: Sequence[OpenTree]) -> Merged:
     return report
 
 
-def merge_tree(tree: OpenTree, job: Job, other: OpenTree) -> float | None:
-    report = merge_trees(tree, job, [other])
-    return report.added if report.merged else None
-
-
 @contextmanager
 def _snapshot(other: OpenTree, home: Store, writer: Writer) -> Iterator[Access]:
     # On SQLite, a second connection could block the commit.

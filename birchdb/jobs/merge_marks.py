@@ -1,5 +1,6 @@
 """The sources that a merged tree has counted, so that its new home never counts them again."""
 
+import logging
 import re
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -35,6 +36,7 @@ class Provenance:
             with suppress(SourceError):
                 if table_name(self.writer.tx, address["table"], self.home) == address["table"]:
                     moved = {"table": address["table"]}
+        logging.getLogger("birchdb").info(f"from now on, `run` reads {table_label(moved)}")
         return {**stored, "address": moved, "name": table_label(moved)}
 
     def readdress_marks(self) -> None:
@@ -48,10 +50,12 @@ class Provenance:
         for evidence, name in _prints(self.source).items():
             if evidence in ours:
                 raise self._shared(name)
-        places = {name for mark in _counted(self.writer) for name in (mark.source, mark.path)}
+        counted = _counted(self.writer)
         for mark in _counted(self.source):
-            if {self._place(mark), self._from_home(mark.source)} & places:
-                raise self._shared(mark.source)
+            places = {self._place(mark), self._from_home(mark.source)}
+            for other in counted:
+                if places & {other.source, other.path} and not _are_different_files(mark, other):
+                    raise self._shared(mark.source)
 
     def carry_marks(self, positions: list[int]) -> None:
         """`positions` says where each of the new home's features was."""
@@ -100,13 +104,19 @@ def _counted(access: Access) -> list[Mark]:
     return [mark for mark in every if mark.source != KEYED_ROWS and mark.rows_done]
 
 
+def _are_different_files(one: Mark, other: Mark) -> bool:
+    """A file can be written anew under its old name. A table that begins otherwise may only
+    have lost its oldest rows."""
+    is_file = not _TABLE_LABEL.fullmatch(one.source)
+    return is_file and None not in (one.opening, other.opening) and one.opening != other.opening
+
+
 def _prints(access: Access) -> dict[str, str]:
     """The digests that identify the tree's sources whatever they are called, with their names."""
-    counted = {mark.source for mark in _counted(access)}
-    return {
-        digest: content.source
+    counted = _counted(access)
+    names = {mark.source for mark in counted}
+    return {mark.opening: mark.source for mark in counted if mark.opening} | {
+        content.bytes_digest: content.source
         for content in marks.all_contents(access.tx, access.tree_id)
-        if content.source in counted
-        for digest in (content.is_distinctive and content.rows_digest, content.bytes_digest)
-        if digest
+        if content.bytes_digest and content.source in names
     }

@@ -26,10 +26,10 @@ def mend(tree: OpenTree) -> None:
             if check.summary_faults(writer):
                 tree.discard_cache()
                 (_mend_pages if writer.record.shape.is_numeric else _mend_sample)(writer)
-            if check.found_by(writer, check.label_faults):
+            is_run_damaged = bool(check.found_by(writer, check.run_faults))
+            if is_run_damaged or check.found_by(writer, check.label_faults):
                 audit.recount_generations(writer.tx, writer.tree_id)
                 writer.labels.recount(writer.record.run_id)
-            is_run_damaged = bool(check.found_by(writer, check.run_faults))
             if is_run_damaged:
                 _fall_back_on_a_sound_run(writer)
         if is_run_damaged and tree.record.run_id:
@@ -92,6 +92,5 @@ def _fall_back_on_a_sound_run(writer: Writer) -> None:
         except CorruptionError:
             writer.amend(run_id=writer.runs.withdraw(run_id))
         else:
-            writer.runs.delete_stray_assignments(run_id)
             return
     _log.warning("no run was left to follow; cluster the tree again")

@@ -35,11 +35,16 @@ _CHUNK_ROWS = 256
 Links = NDArray[np.float32]
 
 
-def rock(sample: Itemsets, weights: Floats, k: int | None, theta: float) -> Ints:
+def rock(
+    sample: Itemsets, weights: Floats, k: int | None, theta: float, *, by_degree: bool = False
+) -> Ints:
     """Each row's cluster, the heaviest first, or -1 for a row without neighbours.
 
     More than k clusters remain when no links join them. Without k, merging stops where the
     links' modularity is greatest.
+
+    The paper expects links from the groups' sizes alone. Baskets of popular items have far more
+    than that, and swallow the rest, so `by_degree` expects them from each group's own links.
     """
     exponent = 1 + 2 * max(link_exponent(theta), 1e-6)
     if len(sample) > MAX_SAMPLE:
@@ -58,7 +63,9 @@ def rock(sample: Itemsets, weights: Floats, k: int | None, theta: float) -> Ints
     if len(linked):
         sizes = weights[linked] / weights.max()
         neighbors = np.ascontiguousarray(neighbors[:, linked])
-        groups = _agglomerate(neighbors, word_weights / weights.max(), sizes, k, exponent)
+        groups = _agglomerate(
+            neighbors, word_weights / weights.max(), sizes, k, exponent, by_degree
+        )
         heaviest_first = np.argsort(-np.bincount(groups, sizes), kind="stable")
         labels[linked] = np.argsort(heaviest_first)[groups]
     return labels[copy_of]
@@ -101,7 +108,12 @@ def _neighbors(rows: Itemsets, weights: Floats, theta: float) -> tuple[Words, Fl
 
 
 def _agglomerate(
-    neighbors: Words, word_weights: Floats, sizes: Floats, k: int | None, exponent: float
+    neighbors: Words,
+    word_weights: Floats,
+    sizes: Floats,
+    k: int | None,
+    exponent: float,
+    by_degree: bool,
 ) -> Ints:
     count = len(sizes)
     # The upper triangle: rows i <= j have their links at starts[i] + j.
@@ -120,6 +132,7 @@ def _agglomerate(
         sizes.copy(),
         sizes**exponent,
         exponent,
+        by_degree,
         k or 1,
         np.full(count, np.inf),
         np.full(count, -1),
@@ -186,6 +199,7 @@ def _merge(
     sizes: Floats,
     powers: Floats,
     exponent: float,
+    by_degree: bool,
     k: int,
     goodness: Floats,
     partners: Ints,
@@ -217,7 +231,9 @@ def _merge(
             goodness[a] = 0
             for other in range(count):
                 if alive[other] and other != a and links[_place(starts, a, other)] > 0:
-                    expected = (sizes[a] + sizes[other]) ** exponent - powers[a] - powers[other]
+                    expected = degrees[a] * degrees[other]
+                    if not by_degree:
+                        expected = (sizes[a] + sizes[other]) ** exponent - powers[a] - powers[other]
                     value = links[_place(starts, a, other)] / (expected if expected > 0 else 1e-99)
                     if value > goodness[a]:
                         goodness[a], partners[a] = value, other

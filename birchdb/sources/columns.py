@@ -88,7 +88,11 @@ def listing(names: Sequence[str], most: int = 12) -> str:
 def _reason_to_skip(column: Column, categorical: bool) -> str | None:
     if column.role:
         return column.role
-    if (categorical or column.kind == "integer") and is_identifier_name(column.name):
+    # Among categories, text that is called a number is a count in words, such as `ring_number`.
+    is_count = column.kind == "text" and column.name.lower().endswith("number")
+    if (column.kind == "integer" or (categorical and not is_count)) and is_identifier_name(
+        column.name
+    ):
         return "named like an identifier"
     return (_NOT_CATEGORICAL if categorical else _NOT_NUMERIC).get(column.kind)
 

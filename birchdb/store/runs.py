@@ -73,8 +73,10 @@ class RunStore:
         """Each entry of a run's clusters, or the one that now holds it, with cluster and weight."""
         entry = "coalesce(f.entry_id, a.entry_id)" if forwarded else "a.entry_id"
         query = f"""SELECT {entry}, a.cluster_id, a.n FROM {_FORWARDED}
-            WHERE a.tree_id = ? AND a.run_id = ? AND NOT a.is_outlier ORDER BY a.entry_id"""
-        return self._tx.stream(query, [self._tree_id, run_id], 100_000)
+            WHERE a.tree_id = ? AND a.run_id = ? AND NOT a.is_outlier AND a.cluster_id IN (
+                SELECT cluster_id FROM birchdb_clusters WHERE tree_id = ? AND run_id = ?
+            ) ORDER BY a.entry_id"""
+        return self._tx.stream(query, [self._tree_id, run_id] * 2, 100_000)
 
     def outlier_entries(self, run_id: int) -> list[int]:
         """The entries that now hold the run's outliers."""
@@ -150,12 +152,6 @@ class RunStore:
         query = "SELECT max(run_id) FROM birchdb_runs WHERE tree_id = ?"
         earlier: int | None = self._tx.scalar(query, [self._tree_id])
         return earlier
-
-    def delete_stray_assignments(self, run_id: int) -> None:
-        of_run = "WHERE tree_id = ? AND run_id = ?"
-        statement = f"""DELETE FROM birchdb_assignments {of_run}
-            AND cluster_id NOT IN (SELECT cluster_id FROM birchdb_clusters {of_run})"""
-        self._tx.sql(statement, [self._tree_id, run_id] * 2)
 
     def delete_spent_forwards(self) -> None:
         """Once no keyed row needs them, only the latest run's entries need forwarding."""
