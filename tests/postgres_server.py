@@ -21,7 +21,8 @@ def find_binaries():
 
 
 class PostgresServer:
-    def __init__(self, durable=False):
+    def __init__(self, durable=False, password=None):
+        self._password = password
         self._binaries = find_binaries()
         # PostgreSQL refuses to run as root.
         self._user = "nobody" if os.geteuid() == 0 else None
@@ -31,7 +32,8 @@ class PostgresServer:
         with socket.socket() as probe:
             probe.bind(("127.0.0.1", 0))
             self.port = probe.getsockname()[1]
-        self.url = f"postgresql://postgres@127.0.0.1:{self.port}/postgres"
+        login = f"postgres:{password}" if password else "postgres"
+        self.url = f"postgresql://{login}@127.0.0.1:{self.port}/postgres"
         self.data = self.folder / "data"
         self._settings = (
             f"-p {self.port} -c listen_addresses=127.0.0.1 -c unix_socket_directories='' "
@@ -51,10 +53,15 @@ class PostgresServer:
         self._run("pg_ctl", "-w", "-m", "immediate", "stop")
 
     def __enter__(self):
-        self._run("initdb", "-U", "postgres", "-A", "trust", "-E", "UTF8", "--no-locale", "-N")
+        access = ["-A", "trust"]
+        if self._password:
+            (self.folder / "password").write_text(self._password)
+            access = ["-A", "scram-sha-256", "--pwfile", self.folder / "password"]
+        self._run("initdb", "-U", "postgres", *access, "-E", "UTF8", "--no-locale", "-N")
         self.start()
         return self
 
     def __exit__(self, *_):
-        self.stop()
+        if (self.data / "postmaster.pid").exists():
+            self.stop()
         shutil.rmtree(self.folder)

@@ -1,0 +1,124 @@
+"""The jobs that get interrupted. Each starts from its own database, and knows its right totals."""
+
+from dataclasses import dataclass, field
+from functools import partial
+
+import numpy as np
+
+from tests.sql import execute_many, query
+
+TREE = "t"
+SMALL = {"max_entries": 40, "branching": 4, "leaf_size": 4}
+
+
+def blobs(count, seed, spread=1.0):
+    random = np.random.default_rng(seed)
+    centers = np.array([[0, 0], [20, 0], [0, 20]])
+    return (
+        centers[random.integers(3, size=count)] + spread * random.normal(size=(count, 2))
+    ).round(6)
+
+
+def write_csv(path, rows):
+    np.savetxt(path, rows, "%.6f", ",", header="a,b", comments="")
+    return str(path)
+
+
+@dataclass
+class Job:
+    verb: str
+    rows: np.ndarray  # All that the tree must hold afterwards.
+    arguments: list = field(default_factory=list)
+    options: dict = field(default_factory=dict)
+    is_labelled: bool = False
+    cache_mb: float = 256
+
+    def bound_to(self, db):
+        """Each call is on the same handle, with whatever the last call left in its cache."""
+        is_stored = TREE in db
+        verb = (
+            getattr(db.tree(TREE), self.verb)
+            if is_stored
+            else partial(getattr(db, self.verb), TREE)
+        )
+        return partial(verb, *self.arguments, **self.options)
+
+
+def _fill_table(site, rows, first_id=1):
+    columns = "id integer PRIMARY KEY, a double precision, b double precision"
+    query(site.url, f"CREATE TABLE IF NOT EXISTS points ({columns})")
+    numbered = [(first_id + position, *row) for position, row in enumerate(rows.tolist())]
+    execute_many(site.url, "INSERT INTO points VALUES (?, ?, ?)", numbered)
+
+
+def _change_table(site):
+    query(site.url, "DELETE FROM points WHERE id % 10 = 0")
+    query(site.url, "UPDATE points SET a = a + 20 WHERE id % 4 = 1")
+    _fill_table(site, blobs(40, 2), 1001)
+    return np.array(query(site.url, "SELECT a, b FROM points"))
+
+
+def migration(site, db):
+    rows = blobs(30, 1)
+    return Job("ingest", rows, [write_csv(site.folder / "first.csv", rows)], SMALL)
+
+
+def run(site, db):
+    db.create_tree("neighbour")
+    rows = blobs(300, 1)
+    options = {**SMALL, "k": 3, "batch_size": 100}
+    return Job("run", rows, [write_csv(site.folder / "all.csv", rows)], options, is_labelled=True)
+
+
+def sync(site, db):
+    _fill_table(site, blobs(200, 1))
+    db.run(TREE, table="points", k=3, **SMALL)
+    return Job("ingest", _change_table(site), options={"batch_size": 40})
+
+
+def cursor(site, db):
+    old, new = blobs(100, 1), blobs(120, 2)
+    _fill_table(site, old)
+    db.ingest(TREE, table="points", cursor="id", **SMALL)
+    _fill_table(site, new, 103)
+    return Job("ingest", np.vstack([old, new]), options={"batch_size": 40})
+
+
+def rebuild(site, db):
+    """Wider rows burst the budget again and again, with a cache too small for the tree."""
+    old, new = blobs(60, 1), blobs(45, 2, spread=8)
+    db.create_tree(TREE, **SMALL).insert(old)
+    return Job("ingest", np.vstack([old, new]), [new], {"batch_size": 15}, cache_mb=0.005)
+
+
+def condense(site, db):
+    rows = blobs(300, 1)
+    db.create_tree(TREE, branching=4, leaf_size=4).insert(rows)
+    return Job("condense", rows, [30])
+
+
+def merge(site, db):
+    parts = [blobs(100, seed) for seed in range(3)]
+    for name, rows in zip((TREE, "u", "v"), parts, strict=True):
+        db.create_tree(name, **SMALL).insert(rows)
+    return Job("merge", np.vstack(parts), [(site.url, "u"), (site.url, "v")])
+
+
+def label(site, db):
+    rows = blobs(300, 1)
+    db.run(TREE, write_csv(site.folder / "all.csv", rows), k=3, **SMALL)
+    return Job("label", rows, options={"passes": 1, "relabel": "all"}, is_labelled=True)
+
+
+def maintain(site, db):
+    _fill_table(site, blobs(200, 1))
+    db.run(TREE, table="points", k=3, **SMALL)
+    rows = _change_table(site)
+    db.ingest(TREE)
+    return Job("maintain", rows, options={"keep_runs": 1}, is_labelled=True)
+
+
+SCENARIOS = {
+    each.__name__: each
+    for each in (migration, run, sync, cursor, rebuild, condense, merge, label, maintain)
+}

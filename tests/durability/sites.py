@@ -1,0 +1,119 @@
+"""A database that can be read out whole in plain SQL, saved, and put back between trials."""
+
+import os
+import shutil
+import uuid
+from contextlib import closing, contextmanager
+from pathlib import Path
+
+from sqlalchemy import make_url
+
+from tests.durability.processes import wait_until
+from tests.sql import open_plain
+
+_DIFFERENT_EACH_TIME = ("uid", "created_at")
+
+
+def _dump(connection, tables):
+    state = {}
+    for table in tables:
+        if table.startswith("birchdb_") and table != "birchdb_jobs":
+            cursor = connection.execute(f"SELECT * FROM {table}")
+            names = [column[0] for column in cursor.description]
+            kept = [i for i, name in enumerate(names) if name not in _DIFFERENT_EACH_TIME]
+            state[table] = sorted(repr([row[i] for i in kept]) for row in cursor.fetchall())
+    return state
+
+
+class SQLiteSite:
+    is_postgres = False
+
+    def __init__(self, folder):
+        self.folder = Path(folder)
+        self.url = str(self.folder / "trial.db")
+        self._saved = self.folder / "saved.db"
+
+    def state(self):
+        if not os.path.exists(self.url):
+            return {}
+        with closing(open_plain(self.url)) as connection:
+            assert connection.execute("PRAGMA integrity_check").fetchall() == [("ok",)]
+            tables = connection.execute("SELECT name FROM sqlite_master WHERE type = 'table'")
+            return _dump(connection, [name for (name,) in tables.fetchall()])
+
+    def save(self):
+        assert not os.path.exists(f"{self.url}-wal"), "a connection was left open"
+        if os.path.exists(self.url):
+            shutil.copy(self.url, self._saved)
+
+    def restore(self):
+        for file in self.folder.glob("trial.db*"):
+            file.unlink()
+        if self._saved.exists():
+            shutil.copy(self._saved, self.url)
+
+    def settle(self):
+        """A killed process has no part that lives on."""
+
+
+class PostgresSite:
+    is_postgres = True
+
+    def __init__(self, folder, admin, server_url):
+        self.folder = Path(folder)
+        self.schema = f"trial_{uuid.uuid4().hex}"
+        settings = {"options": f"-csearch_path={self.schema}", "application_name": self.schema}
+        self.url = make_url(server_url).update_query_dict(settings).render_as_string(False)
+        self._admin = admin
+        admin.execute(f"CREATE SCHEMA {self.schema}; CREATE SCHEMA {self.schema}_saved")
+        admin.execute(f"SET search_path = {self.schema}; SET synchronous_commit = off")
+
+    def _relations(self, kinds):
+        query = """SELECT relname, relkind FROM pg_class
+            WHERE relnamespace = current_schema()::regnamespace AND relkind::text = ANY(%s)"""
+        return dict(self._admin.execute(query, [list(kinds)]).fetchall())
+
+    def state(self):
+        return _dump(self._admin, self._relations("r"))
+
+    def save(self):
+        self._saved = self._relations("rvi")
+        self._refill = []
+        for table in self._relations("r"):
+            copy = f"{self.schema}_saved.{table}"
+            self._admin.execute(f"CREATE TABLE {copy} AS TABLE {table}")
+            # A source's rows must lie in the same order each time.
+            empty = "DELETE FROM" if table.startswith("birchdb_") else "TRUNCATE"
+            self._refill.append(f"{empty} {table}; INSERT INTO {table} TABLE {copy}")
+        for sequence in self._relations("S"):
+            value, used = self._admin.execute(
+                f"SELECT last_value, is_called FROM {sequence}"
+            ).fetchone()
+            self._refill.append(f"SELECT setval('{sequence}', {value}, {used})")
+
+    def restore(self):
+        added = self._relations("rvi").items() - self._saved.items()
+        drops = [
+            f"DROP {word} IF EXISTS {name} CASCADE"
+            for wanted, word in (("v", "VIEW"), ("r", "TABLE"), ("i", "INDEX"))
+            for name, kind in added
+            if kind == wanted
+        ]
+        self._admin.execute("; ".join(drops + self._refill))
+
+    def settle(self):
+        """The server may still be carrying out a killed client's last statement."""
+        query = "SELECT 1 FROM pg_stat_activity WHERE application_name = %s"
+        wait_until(lambda: not self._admin.execute(query, [self.schema]).fetchall())
+
+
+@contextmanager
+def open_site(folder, server_url=None):
+    if server_url is None:
+        yield SQLiteSite(folder)
+        return
+    with closing(open_plain(server_url)) as admin:
+        admin.prepare_threshold = None
+        site = PostgresSite(folder, admin, server_url)
+        yield site
+        admin.execute(f"DROP SCHEMA {site.schema}, {site.schema}_saved CASCADE")
