@@ -58,7 +58,8 @@ def on_cluster(db: birchdb.Database, folder: Path, address: str, rows: int) -> N
     first = time.perf_counter()
     db.run("spread")
     print(
-        f"run on two workers, {rows:,} rows: {first - start:.2f} s; again {time.perf_counter() - first:.2f} s"
+        f"run on two workers, {rows:,} rows: {first - start:.2f} s; "
+        f"again {time.perf_counter() - first:.2f} s"
     )
     db.drop("spread")
 

@@ -1,4 +1,4 @@
-"""Insert, cluster and predict, beside betula-cluster's fit_predict: python -m benchmarks.pipeline"""
+"""Insert, cluster and predict, beside betula-cluster: python -m benchmarks.pipeline"""
 
 import argparse
 import itertools

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -20,6 +20,7 @@ from birchdb.methods.quality import measure
 from birchdb.progress import track
 from birchdb.store import bulk, page_reads, schema
 from birchdb.store.runs import RunRecord
+from birchdb.tree.values import damage
 
 
 @dataclass(frozen=True)
@@ -50,6 +51,9 @@ def draft_clusters(tree: OpenTree, asked: Asked) -> Draft:
     with tree.reading() as access:
         before = Predecessor.read(access)
         leaves = _read_leaves(access, method.name, method.max_entries(access.record.shape.width))
+    if asked.clusterer is not None and (leaves.factors == 1).all():
+        # Its metric may be one of angles, which a shift would change.
+        leaves = replace(leaves, origin=np.zeros_like(leaves.origin))
     warm = None
     if before.run and not asked.options.get("fresh"):
         warm = leaves.scaled(before.field("center"))
@@ -110,6 +114,8 @@ def _read_leaves(access: Access, method: str, most: int) -> Leaves:
                 weights.append(np.array(chunk.n))
                 advance(len(chunk))
                 yield chunk
+        if sum(map(len, ids)) != size.n_entries:
+            raise damage("its head miscounts its entries")
 
     if size.n_entries <= most:
         features = Features.concatenate(list(chunks()))
@@ -219,7 +225,7 @@ def cluster_rows(
 
 
 def _hierarchy_columns(features: Features, linkage: Floats) -> dict[str, dict[str, Any]]:
-    left, right, _, count = linkage.astype(np.int64).T
+    left, right, count = linkage[:, [0, 1, 3]].astype(np.int64).T
     return {
         schema.leaves.name: {
             "leaf": np.arange(len(features)),

@@ -177,3 +177,12 @@ def test_a_failing_partition_is_explained_and_resumed(db):
         db.ingest("t", da.from_array(broken, (300, 2)))
     assert db.ingest("t", da.from_array(points, (300, 2))).added == 300
     assert_holds(db.tree("t"), points)
+
+
+@pytest.mark.parametrize("rows_each", [250, 1000])
+def test_counted_rows_in_other_partitions_are_refused(db, rows_each):
+    points = blobs(2000).to_numpy()
+    db.ingest("t", da.from_array(points, (500, 2)))
+    with pytest.raises(birchdb.SourceError, match="other partitions"):
+        db.ingest("t", da.from_array(points, (rows_each, 2)))
+    assert db.tree("t").n == 2000

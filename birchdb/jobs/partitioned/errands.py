@@ -14,6 +14,7 @@ from birchdb.jobs.label import label_batch
 from birchdb.jobs.label_sources import selection_for
 from birchdb.jobs.labellers import Labeller, Labels
 from birchdb.jobs.reading import Reading, RowRules, only, usable
+from birchdb.sources.fingerprint import Opening
 from birchdb.sources.interface import Batch
 from birchdb.store.catalog import TreeRecord
 from birchdb.store.layout import Layout
@@ -46,6 +47,7 @@ class Visit:
     start: int
     result: Any = None  # Of the work on the rows from `start` on, if there are any.
     missing: dict[str, int] = field(default_factory=dict)
+    opening: str | None = None  # The digest of the first few different rows from `start` on.
 
 
 def perform(errand: Errand, name: str, data: Any) -> Visit:
@@ -61,14 +63,15 @@ def perform(errand: Errand, name: str, data: Any) -> Visit:
         start = errand.start
         if start is None:
             start = max((n for n, digest in digests.items() if digest in errand.done), default=0)
-        result = None
+        result, opening = None, Opening(None)
         if start < reading.n_rows:
+            opening.update(next(iter(reading.batches(start=start))))
             result = errand.work(errand.rules.layout, reading.batches(start=start))
         n_bytes, bytes_digest = found.settled_print()
         content = Content(
             "", 1, reading.n_rows, reading.digest, reading.is_distinctive, n_bytes, bytes_digest
         )
-        return Visit(content, digests, start, result, reading.missing_counts)
+        return Visit(content, digests, start, result, reading.missing_counts, opening.digest)
 
 
 def summarise(

@@ -59,8 +59,16 @@ class PartitionIngest:
                 visit = self.workers.visit_from(errand, partition, mark.rows_done)
                 if visit.content.rows_digest != content.rows_digest:
                     raise SourceError(f"{partition.name} changes each time it is read")
+            twin = ledger.openings.get(visit.opening or "")
+            if twin and not (self.options.as_new or ledger.is_repeat(mark, content)):
+                raise SourceError(
+                    f"the new rows of {partition.name} begin as those of {twin} did, so counted "
+                    "rows seem to have been changed or cut into other partitions. If they are "
+                    "new, pass --as-new; else load a new tree"
+                )
             self._tally(report, visit, rows_met)
-            advanced = replace(mark, path=partition.path, rows_done=content.n_rows)
+            opening = mark.opening if visit.start else visit.opening
+            advanced = replace(mark, path=partition.path, rows_done=content.n_rows, opening=opening)
             if not self.dry_run:
                 with self.tree.writing() as writer:
                     self._merge(writer, plan, visit, mark, advanced, content)

@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 from dataclasses import replace
-from itertools import count
 from typing import Any, Self
 
 from birchdb.jobs.open_tree import Access
@@ -20,11 +19,13 @@ class Ledger:
     def __init__(self, all_marks: list[Mark], contents: list[Content]) -> None:
         self.marks = {mark.source: mark for mark in all_marks}
         self.contents = contents
+        self.openings = {mark.opening: mark.source for mark in all_marks if mark.opening}
         self.paths = {mark.path for mark in all_marks if mark.path}
         self._latest = {content.source: content for content in self.contents}
         self._by_digest = defaultdict(list)
         for content in self.contents:
             self._by_digest[content.rows_digest].append(content)
+        self._names = set(self.marks)
         self._met: set[str] = set()
 
     @classmethod
@@ -73,13 +74,16 @@ class Ledger:
             edition = known.edition + (known.n_rows < visit.content.n_rows)
         else:
             name = partition.path or f"partition {visit.content.rows_digest[:12]}"
-            names = (name if number == 1 else f"{name} ({number})" for number in count(1))
-            mark = Mark(
-                next(each for each in names if each not in self.marks and each not in self._met)
-            )
+            mark = Mark(marks.free_name(name, self._names))
             edition = 1
         self._met.add(mark.source)
+        self._names.add(mark.source)
         return mark, replace(visit.content, source=mark.source, edition=edition)
+
+    def is_repeat(self, mark: Mark, content: Content) -> bool:
+        """Whether an equal partition of the same collection has been met."""
+        equals = {each.source for each in self._by_digest.get(content.rows_digest, ())}
+        return bool(equals & (self._met - {mark.source}))
 
     def note(self, mark: Mark, content: Content) -> None:
         self.marks[mark.source] = mark
