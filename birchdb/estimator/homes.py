@@ -93,6 +93,11 @@ class Stored:
     def prepare(self, settings: TreeSettings, names: Any, *, is_fresh: bool, erase: bool) -> None:
         """Create the tree, or make sure that the stored one has these settings."""
         if erase and self._tree:
+            if names is not None:
+                with connect(":memory:") as rehearsal:  # The names may yet be refused.
+                    Stored(rehearsal, self._name).prepare(
+                        settings, names, is_fresh=True, erase=False
+                    )
             self._tree.drop()
             self._tree = None
         options = {name: asdict(settings)[name] for name in _SHAPING}

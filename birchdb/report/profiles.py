@@ -11,7 +11,7 @@ from birchdb.report import words
 from birchdb.report.snapshot import Snapshot
 
 _NOTABLE = 0.25  # In standard deviations, as are the keys below.
-_DEGREES = {4.0: "extremely ", 2.0: "very ", 0.5: "", 0.0: "slightly "}
+_DEGREES = {4.0: "extremely ", 1.5: "very ", 0.5: "", 0.0: "slightly "}
 _MOST_TRAITS = 5
 _IN_HEADLINE = 3
 
@@ -92,10 +92,12 @@ class Profiles:
             return []
         centres = snapshot.clusters.cores.mean[[snapshot.rank_of[i] for i in cluster_ids.tolist()]]
         distances = np.linalg.norm((features.mean - centres) * snapshot.factors, axis=1)
-        return [
-            Stray(features.n[i], cluster_ids[i], self._traits(features.mean[i], centres[i], 2, 0))
-            for i in np.argsort(-distances, kind="stable")[:most]
-        ]
+        strays = []
+        for i in np.argsort(-distances, kind="stable")[:most]:
+            traits = self._traits(features.mean[i], centres[i], 2, 0)
+            marked = [t for t in traits if abs(t.deviations) >= abs(traits[0].deviations) / 4]
+            strays.append(Stray(features.n[i], cluster_ids[i], marked))
+        return strays
 
     def _traits(self, values: Floats, usual: Floats, most: int, least: float) -> list[Trait]:
         snapshot = self._snapshot

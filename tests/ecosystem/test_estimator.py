@@ -159,6 +159,7 @@ def test_root_and_leaves_can_be_walked(database_url):
         ({}, {"X": sparse.csr_array([[1, 1, 1], [1, 1, -1e200]])}, "row 1, column 2"),
         ({}, {"X": X, "sample_weight": -np.ones(len(X))}, "sample_weight"),
         ({}, {"X": None}, "needs rows"),
+        ({}, {"X": pd.DataFrame(X, columns=["a" * 2000, "b", "c"])}, "column name"),
     ],
 )
 def test_a_refused_overwrite_keeps_the_stored_tree(tmp_path, parameters, arguments, message):

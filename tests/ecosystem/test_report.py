@@ -62,7 +62,7 @@ def test_tells_the_story_of_the_clusters(db):
         text_of(page, "sizes"),
     )
     assert f"income {frame.income[900:].mean():,.0f} {frame.income.mean():,.0f}" in text_of(page)
-    assert "age is 400 against the cluster's 70" in text_of(page, "outliers")
+    assert text_of(page, "outliers").endswith("1 1 age is 400 against the cluster's 69.9")
     assert "2 clusters carried on. Cluster 2 is new." in text_of(page, "history")
     assert "was verified" in text_of(page, "health")
     assert "dendrogram" not in page
