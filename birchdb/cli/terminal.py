@@ -9,7 +9,7 @@ from typing import Any
 
 from birchdb import progress
 
-_URL_PASSWORD = re.compile(r"(://[^\s:/@]*):\S*@")
+_URL_PASSWORD = re.compile(r"(://[^\s:/]*):\S*@")
 _SETTING_PASSWORD = re.compile(r"(password=)[^\s&]+")
 
 

@@ -19,7 +19,7 @@ _LONGEST_PAUSE = 0.004
 _holders: dict[tuple[Hashable, int], "Turn"] = {}
 # One descriptor a file, since closing any would release all the process's locks on it.
 _files: dict[str, tuple[int, set["Turn"]]] = {}
-_files_lock = threading.Lock()
+_files_lock = threading.RLock()
 
 
 def _forget_parents_locks() -> None:
@@ -28,7 +28,7 @@ def _forget_parents_locks() -> None:
     for descriptor, _ in _files.values():
         os.close(descriptor)
     _files.clear()
-    _files_lock = threading.Lock()
+    _files_lock = threading.RLock()
 
 
 os.register_at_fork(after_in_child=_forget_parents_locks)

@@ -6,7 +6,7 @@ import time
 import weakref
 from contextlib import suppress
 
-from sqlalchemy import URL, Engine, NullPool, create_engine
+from sqlalchemy import URL, Engine, NullPool, SingletonThreadPool, StaticPool, create_engine
 
 from birchdb.errors import InvalidValueError, StorageError, import_extra
 from birchdb.store.backend import Backend, Purpose, backends, first_line
@@ -42,6 +42,10 @@ class PostgresBackend(Backend):
                 raise InvalidValueError(
                     "birchdb does not follow schema_translate_map; choose the schema in the URL, "
                     "with ?options=-csearch_path=NAME"
+                )
+            if isinstance(target.pool, StaticPool | SingletonThreadPool):
+                raise InvalidValueError(
+                    "on PostgreSQL a job needs more than this Engine's one connection; pass its URL"
                 )
             super().__init__(target, address, is_borrowed=True)
             return

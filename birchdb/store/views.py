@@ -1,5 +1,7 @@
 """The relations that users query. They are made once and never replaced, so views on them last."""
 
+import sqlite3
+
 from birchdb.errors import ConflictError
 from birchdb.store.layout import Layout
 from birchdb.store.transaction import Transaction, quote
@@ -44,6 +46,22 @@ def drop(tx: Transaction, prefix: str, uid: str) -> None:
     for suffix in SUFFIXES:
         if f"birchdb {uid}" in (_describe(tx, f"{prefix}_{suffix}") or ""):
             tx.sql(f"DROP VIEW {quote(f'{prefix}_{suffix}')}")
+            if not tx.is_postgres:
+                _require_unused(tx, f"{prefix}_{suffix}")
+
+
+def _require_unused(tx: Transaction, dropped: str) -> None:
+    """SQLite would leave a view dangling, and then refuse the host's every ALTER TABLE RENAME."""
+    query = "SELECT name FROM sqlite_master WHERE type = 'view' AND instr(lower(sql), ?)"
+    for (view,) in tx.sql(query, [dropped]).fetchall():
+        try:
+            tx.sql(f"SELECT 1 FROM {quote(view)} LIMIT 0")
+        except sqlite3.OperationalError as error:
+            if str(error).lower() == f"no such table: main.{dropped}":
+                raise ConflictError(
+                    f"nothing was dropped, since view {view} depends on view {dropped}; "
+                    "drop what depends on the tree first"
+                ) from None
 
 
 class _Queries:

@@ -66,13 +66,13 @@ def test_two_schemas_on_one_search_path_keep_their_own_trees(postgres_url):
         query(postgres_url, f'DROP SCHEMA "{front}" CASCADE')
 
 
-def test_on_postgres_drop_stops_at_a_users_view(postgres_url):
-    with birchdb.connect(postgres_url) as db:
+def test_drop_stops_at_a_users_view(database_url):
+    with birchdb.connect(database_url) as db:
         db.run(TREE, blobs(60, 1), k=3)
-    query(postgres_url, f"CREATE VIEW mine AS SELECT * FROM {TREE}_labels")
-    require_refusal(command("drop", postgres_url, TREE), "nothing was dropped", "view mine")
-    assert scalar(postgres_url, "SELECT count(*) FROM mine") == 60
-    assert scalar(postgres_url, f"SELECT count(*) FROM {TREE}_clusters") == 3
+    query(database_url, f"CREATE VIEW mine AS SELECT * FROM {TREE}_labels")
+    require_refusal(command("drop", database_url, TREE), "nothing was dropped", "view mine")
+    assert scalar(database_url, "SELECT count(*) FROM mine") == 60
+    assert scalar(database_url, f"SELECT count(*) FROM {TREE}_clusters") == 3
 
 
 @pytest.mark.parametrize("style", ["plain", "autocommit", "own begin"])

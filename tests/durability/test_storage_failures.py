@@ -68,7 +68,7 @@ def test_a_file_that_cannot_grow(tmp_path):
     source, rows = start_big_ingest(path, tmp_path)
 
     def job():
-        resource.setrlimit(resource.RLIMIT_FSIZE, (600_000, 600_000))
+        resource.setrlimit(resource.RLIMIT_FSIZE, (os.path.getsize(path),) * 2)
         return command("ingest", path, TREE, "--quiet")
 
     require_refusal(Child(job).result(), path, "free some space")
