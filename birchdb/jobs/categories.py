@@ -87,9 +87,9 @@ class SampleVote:
         copy_of = [places.setdefault(row, len(places)) for row in map(tuple, values.tolist())]
         rows = _encoded(list(places), dict(codes))
         rule = [self.options[name] for name in ("theta", "assign", "neighbors")]
-        answers = assign(rows, sample, self.weights, self.cluster_ids, *rule)
+        ids, distances, is_outlier = assign(rows, sample, self.weights, self.cluster_ids, *rule)
         chosen = np.array(copy_of, np.int64)
-        return Labels(*(answer[chosen] for answer in answers))
+        return Labels(ids[chosen], distances[chosen], is_outlier[chosen])
 
     def columns(self) -> dict[str, Any]:
         vectors = [
@@ -113,8 +113,8 @@ def draft_categories(tree: OpenTree, asked: Asked) -> Draft:
     with tree.reading() as access:
         size, layout = access.require_rows(), access.record.shape
         before, old_model = Predecessor.read(access), _last_model(access)
-        whole = read_sample(access.tx, access.tree_id, layout.width)
-    entry_ids, values, weights = (part[:MAX_SAMPLE] for part in whole)
+        entry_ids, values, weights = read_sample(access.tx, access.tree_id, layout.width)
+    entry_ids, values, weights = entry_ids[:MAX_SAMPLE], values[:MAX_SAMPLE], weights[:MAX_SAMPLE]
     if size.n_entries > MAX_SAMPLE:
         logging.getLogger("birchdb").info(
             f"rock takes up to {MAX_SAMPLE:,} rows, so it samples the sample"

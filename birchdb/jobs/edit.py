@@ -62,7 +62,7 @@ def forget_source(tree: OpenTree, job: Job, found: Input, weights: Any) -> int:
             "pass what each weighs now as `weights` from Python"
         )
     with closing(Reading(rules)) as reading:
-        with found.opened(baskets=layout.kind == "baskets") as source:
+        with found.opened(baskets=layout.kind == "baskets" and not layout.tracks_rows) as source:
             if layout.tracks_rows:
                 names = tuple(match_columns([key.name for key in layout.keys], source))
                 batches = source.batches(Selection(names, names, categorical=True))

@@ -94,7 +94,7 @@ class RunStore:
         """The newest run that was made by then, or 0."""
         runs = schema.runs
         query = select(runs.c.run_id, runs.c.created_at).filter_by(tree_id=self._tree_id)
-        made = self._tx.execute(query).all()
+        made: Sequence[Any] = self._tx.execute(query).all()
         return max((i for i, at in made if clock.in_utc(at).timestamp() <= timestamp), default=0)
 
     def weight_moved_since(self, run_id: int, *, categorical: bool) -> tuple[float, float]:
