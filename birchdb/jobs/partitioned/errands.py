@@ -14,8 +14,8 @@ from birchdb.jobs.label import label_batch
 from birchdb.jobs.label_sources import selection_for
 from birchdb.jobs.labellers import Labeller, Labels
 from birchdb.jobs.reading import Reading, RowRules, only, usable
-from birchdb.sources.fingerprint import Opening
 from birchdb.sources.interface import Batch
+from birchdb.sources.row_digests import Opening
 from birchdb.store.catalog import TreeRecord
 from birchdb.store.layout import Layout
 from birchdb.store.marks import Content
