@@ -1,12 +1,18 @@
 """What the benchmarks share: seeded data, and a timer that lets the contestants take turns."""
 
 import statistics
+import tempfile
 import time
-from collections.abc import Callable, Mapping
+import uuid
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Any
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
+
+import birchdb
 
 STREAMS = ("blobs", "uniform", "sorted", "drifting")
 
@@ -57,3 +63,38 @@ def take_turns(contestants: Mapping[str, Callable[[], Any]], rounds: int = 3) ->
             timings[name].seconds.append(time.perf_counter() - start)
             timings[name].result = result
     return timings
+
+
+class Result(NamedTuple):
+    work: str
+    seconds: float
+    peer: str
+    peer_seconds: float
+    times_faster: float
+    error_ratio: float | None = None  # The summary's squared error, over the peer's.
+
+    def __str__(self) -> str:
+        error = "" if self.error_ratio is None else f", {self.error_ratio:.2f} times its error"
+        return (
+            f"{self.work:<40}{self.seconds * 1e3:9.2f} ms {self.times_faster:6.1f}x "
+            f"{self.peer} ({self.peer_seconds * 1e3:.1f} ms){error}"
+        )
+
+
+@contextmanager
+def places(url: str | None) -> Iterator[tuple[Any, Path]]:
+    """A function that gives a database and an unused tree name, and a folder for the peer."""
+    used = []
+    with tempfile.TemporaryDirectory() as folder:
+
+        def place() -> tuple[str, str]:
+            name = f"benchmark_{uuid.uuid4().hex[:8]}"
+            used.append(name)
+            return url or str(Path(folder, f"{name}.db")), name
+
+        try:
+            yield place, Path(folder)
+        finally:
+            for name in used if url else ():
+                with birchdb.connect(url) as db:
+                    db.tree(name).drop()

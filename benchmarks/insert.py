@@ -2,63 +2,42 @@
 
 import argparse
 import itertools
-import tempfile
-import uuid
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import betula_cluster
 import betulars
 import numpy as np
 
 import birchdb
-from benchmarks.harness import STREAMS, stream, take_turns
+from benchmarks.harness import STREAMS, Result, places, stream, take_turns
+from birchdb.compiled.threads import thread_count
 
 BUDGET = 5000
 SHAPES = ((2_000_000, 2), (2_000_000, 16), (500_000, 128), (200_000, 384))
+SHARDED = "betula-cluster in shards"
 DTYPES = ("float64", "float32")
-
-
-class Result(NamedTuple):
-    work: str
-    seconds: float
-    peer: str
-    peer_seconds: float
-    times_faster: float
-    error_ratio: float | None = None  # The summary's squared error, over the peer's.
-
-    def __str__(self) -> str:
-        error = "" if self.error_ratio is None else f", {self.error_ratio:.2f} times its error"
-        return (
-            f"{self.work:<40}{self.seconds * 1e3:9.2f} ms {self.times_faster:6.1f}x "
-            f"{self.peer} ({self.peer_seconds * 1e3:.1f} ms){error}"
-        )
-
-
-@contextmanager
-def _places(url: str | None) -> Iterator[tuple[Any, Path]]:
-    """A function that gives a database and an unused tree name, and a folder for the peer."""
-    used = []
-    with tempfile.TemporaryDirectory() as folder:
-
-        def place() -> tuple[str, str]:
-            name = f"benchmark_{uuid.uuid4().hex[:8]}"
-            used.append(name)
-            return url or str(Path(folder, f"{name}.db")), name
-
-        try:
-            yield place, Path(folder)
-        finally:
-            for name in used if url else ():
-                with birchdb.connect(url) as db:
-                    db.tree(name).drop()
+_CAPACITY = 16  # Both peers are quicker with this than with their default of 32.
+_PAGES = {"branching": _CAPACITY, "leaf_cap": _CAPACITY}
 
 
 def _betula(budget: int = BUDGET) -> Any:
     """Its quickest kind of feature. `partial_fit` builds the tree and clusters nothing."""
-    return betula_cluster.Betula(feature="spherical", method="kmeans", max_leaves=budget)
+    return betula_cluster.Betula(feature="spherical", method="kmeans", max_leaves=budget, **_PAGES)
+
+
+def _sharded(points: np.ndarray) -> Any:
+    """Its only build on several cores. It always labels the rows too; one cluster costs least."""
+    return betula_cluster.fit_predict(
+        points,
+        1,
+        "spherical",
+        "kmeans",
+        max_leaves=BUDGET,
+        n_init=1,
+        n_shards=thread_count(),
+        **_PAGES,
+    )
 
 
 def _squared_error(name: str, model: Any) -> float:
@@ -70,7 +49,7 @@ def _squared_error(name: str, model: Any) -> float:
 def bulk_insert(points: np.ndarray, work: str, url: str | None = None, rounds: int = 3) -> Result:
     """Insert and commit into a new tree. The database is made before the clock starts."""
     as_float64 = points.astype(np.float64, copy=False)  # All that betulars takes.
-    with _places(url) as (place, _):
+    with places(url) as (place, _):
         addresses = [place() for _ in range(rounds + 1)]
         databases = [birchdb.connect(address) for address, _ in addresses]
         trees = [
@@ -82,8 +61,9 @@ def bulk_insert(points: np.ndarray, work: str, url: str | None = None, rounds: i
         timings = take_turns(
             {
                 "birchdb": lambda: next(unused).insert(points),
-                "betulars": lambda: betulars.Betula(as_float64, maxleaves=BUDGET),
+                "betulars": lambda: betulars.Betula(as_float64, _CAPACITY, maxleaves=BUDGET),
                 "betula-cluster": lambda: _betula().partial_fit(points),
+                SHARDED: lambda: _sharded(points),
             },
             rounds,
         )
@@ -92,7 +72,8 @@ def bulk_insert(points: np.ndarray, work: str, url: str | None = None, rounds: i
             db.close()
     ours = timings.pop("birchdb")
     name, peer = min(timings.items(), key=lambda item: item[1].median)
-    ratio = error / _squared_error(name, peer.result)
+    summarised = "betula-cluster" if name == SHARDED else name  # Shards give back only labels.
+    ratio = error / _squared_error(summarised, timings[summarised].result)
     return Result(work, ours.median, name, peer.median, ours.times_faster_than(peer), ratio)
 
 
@@ -118,7 +99,7 @@ def open_and_insert(url: str | None = None, rounds: int = 7, entries: int = 200_
     """Open a large tree, insert 100 rows and commit, against loading, fitting and saving."""
     points = stream("blobs", entries + 100 * (rounds + 1), 16)
     known, new = points[:entries], np.split(points[entries:], rounds + 1)
-    with _places(url) as (place, folder):
+    with places(url) as (place, folder):
         (address, name), file = place(), str(folder / "peer")
         with birchdb.connect(address) as db:
             db.create_tree(name, max_entries=2 * entries).insert(known)
@@ -139,7 +120,7 @@ def one_row_insert(url: str | None = None, rounds: int = 101) -> Result:
     """One durable row into an open tree, against fitting it and saving."""
     points = stream("blobs", 200_000 + rounds + 1, 16)
     known, new = points[:200_000], points[200_000:, None]
-    with _places(url) as (place, folder):
+    with places(url) as (place, folder):
         (address, name), file = place(), str(folder / "peer")
         with birchdb.connect(address) as db:
             tree, peer = db.create_tree(name, max_entries=BUDGET), _betula().partial_fit(known)

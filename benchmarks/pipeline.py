@@ -10,9 +10,8 @@ import numpy as np
 
 import birchdb
 from benchmarks.estimator import squared_error
-from benchmarks.harness import STREAMS, stream, take_turns
-from benchmarks.insert import BUDGET, DTYPES, SHAPES, Result
-from benchmarks.insert import _places as places
+from benchmarks.harness import STREAMS, Result, places, stream, take_turns
+from benchmarks.insert import BUDGET, DTYPES, SHAPES
 
 K = 50
 

@@ -12,7 +12,8 @@ from typing import Any, TypeVar, cast
 
 import numba
 import xxhash
-from numba.core.caching import FunctionCache
+from numba.core.caching import FunctionCache, NullCache
+from numba.core.runtime import rtsys
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 _njit: Any = numba.njit  # Its stubs leave out some of its options.
@@ -25,9 +26,10 @@ def kernel(**options: Any) -> Callable[[Function], Function]:
         dispatcher = _njit(nogil=True, error_model="numpy", no_cfunc_wrapper=True, **options)(
             function
         )
-        # numba raises when no folder is writable; every process then compiles afresh.
-        with suppress(RuntimeError):
+        try:
             dispatcher._cache = _KernelCache(function)
+        except RuntimeError:  # No folder is writable.
+            dispatcher._cache = _NoCache()
         return cast(Function, dispatcher)
 
     return compile_lazily
@@ -45,9 +47,13 @@ class _KernelCache(FunctionCache):
         return super()._index_key(sig, codegen), _source_digest(self._py_func.__module__)
 
     def load_overload(self, sig: Any, target_context: Any) -> Any:
-        compiled = super().load_overload(sig, target_context)
+        # numba's own version first imports all that compiling needs, which is slow.
+        rtsys.initialize(target_context)
+        compiled = None
+        with self._guard_against_spurious_io_errors():
+            compiled = self._load_overload(sig, target_context)
         if compiled is None:
-            _explain_wait()
+            _explain_wait("it takes some seconds, once after installing")
         return compiled
 
     def save_overload(self, sig: Any, data: Any) -> None:
@@ -56,11 +62,17 @@ class _KernelCache(FunctionCache):
             super().save_overload(sig, data)
 
 
+class _NoCache(NullCache):
+    def load_overload(self, sig: Any, target_context: Any) -> None:
+        _explain_wait(
+            "every run must, since no folder is writable; "
+            "set NUMBA_CACHE_DIR to a private one to keep the result"
+        )
+
+
 @cache
-def _explain_wait() -> None:
-    logging.getLogger("birchdb").info(
-        "compiling for this machine; it takes some seconds, once after installing"
-    )
+def _explain_wait(detail: str) -> None:
+    logging.getLogger("birchdb").info("compiling for this machine; %s", detail)
 
 
 @cache

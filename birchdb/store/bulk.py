@@ -69,9 +69,18 @@ def upsert_chunks(
 
 def delete_among(tx: Transaction, table: Table, tree_id: int, ids: Ints) -> None:
     if len(ids):
-        condition, parameters = among(tx, table.primary_key.columns.keys()[1:], [ids])
+        condition, parameters = among_ids(tx, table.primary_key.columns.keys()[1], ids)
         statement = f"DELETE FROM {table.name} WHERE tree_id = ? AND {condition}"
         tx.sql(statement, (tree_id, *parameters))
+
+
+def among_ids(tx: Transaction, column: str, ids: Ints) -> tuple[str, list[Any]]:
+    """Without statistics PostgreSQL may scan a whole tree for a subquery, but not for these."""
+    if len(ids) == 1:
+        return f"{column} = ?", ids.tolist()
+    if tx.is_postgres:
+        return f"{column} = ANY(?::text::int8[])", ["{" + ",".join(map(str, ids.tolist())) + "}"]
+    return among(tx, [column], [ids])
 
 
 def _row_count(columns: Columns) -> int:
@@ -102,7 +111,9 @@ def _insert_many(tx: Transaction, table: Table, columns: Columns, tail: str = ""
     count = _row_count(columns)
     bound = [values for values in columns.values() if not isinstance(values, int)]
     row = ",".join(str(values) if isinstance(values, int) else "?" for values in columns.values())
-    head = f"INSERT INTO {table.name} ({','.join(map(quote, columns))}) VALUES "
+    # FAIL spares SQLite a statement journal; an error rolls the whole transaction back anyway.
+    verb = "INSERT" if tx.is_postgres else "INSERT OR FAIL"
+    head = f"{verb} INTO {table.name} ({','.join(map(quote, columns))}) VALUES "
     width = len(bound)
     flat: list[Any] = [None] * (count * width)
     for position, values in enumerate(bound):
@@ -130,7 +141,7 @@ def _copy(tx: Transaction, table: Table, chunks: Iterator[Columns]) -> None:
         for (_, dtype), values in zip(types, columns.values(), strict=True)
     )
     statement = f"COPY {table.name} ({','.join(map(quote, columns))}) FROM STDIN (FORMAT BINARY)"
-    with tx.driver.cursor() as cursor, cursor.copy(statement) as copy:
+    with tx.copy(statement) as copy:
         if is_fixed:
             copy.write(_COPY_HEADER)
             for chunk in chain([columns], chunks):

@@ -4,11 +4,10 @@ import numpy as np
 
 from birchdb.arrays import Ints
 from birchdb.cf.cells import ID
-from birchdb.store import page_rows
+from birchdb.store import bulk, page_rows
 from birchdb.store.page_head import MAX_ENTRY_ID, Head, empty_head, inspect_head, put_head
 from birchdb.store.pager import Pager
 from birchdb.store.transaction import Transaction
-from birchdb.store.value_lists import among
 from birchdb.tree.building import Builder
 from birchdb.tree.rebuilding import cells_per_chunk
 from birchdb.tree.settings import TreeSettings
@@ -39,7 +38,7 @@ def repair(tx: Transaction, tree_id: int, settings: TreeSettings) -> list[str]:
         pages = tree.summary.pages
         builder, step = Builder(pages, tree.summary.rule.metric), cells_per_chunk(pages)
         for start in range(0, len(ids), step):
-            condition, parameters = among(tx, ["entry_id"], [ids[start : start + step]])
+            condition, parameters = bulk.among_ids(tx, "entry_id", ids[start : start + step])
             condition += " ORDER BY entry_id"
             builder.add(
                 page_rows.fetch_entries(

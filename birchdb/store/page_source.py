@@ -10,7 +10,6 @@ from birchdb.store import bulk, page_rows, page_tables
 from birchdb.store.page_head import Head
 from birchdb.store.page_rows import Entries
 from birchdb.store.transaction import Transaction
-from birchdb.store.value_lists import among
 from birchdb.tree import layout
 from birchdb.tree.layout import COUNT, LEVEL, NEXT, NODE, PREV
 from birchdb.tree.pages import Changes, positions_in, slots_of
@@ -30,7 +29,7 @@ class StoredPages:
 
     def read(self, node_ids: Ints) -> tuple[Ints, Floats, Ints]:
         tx, tree_id = self._tx, self._tree_id
-        condition, parameters = among(tx, ["node_id"], [node_ids])
+        condition, parameters = bulk.among_ids(tx, "node_id", node_ids)
         found = page_rows.fetch_nodes(tx, tree_id, condition, parameters)
         entries = page_rows.fetch_entries(tx, tree_id, self._n_features, condition, parameters)
         nodes = np.zeros((len(found), layout.NODE_FIELDS), np.int64)
@@ -64,12 +63,14 @@ class StoredPages:
                 raise damage(f"node {node_ids[is_wrong][0]} {what}")
 
     def locate(self, ids: Ints) -> Ints:
-        condition, parameters = among(self._tx, ["entry_id"], [ids])
-        rows = self._tx.sql(
-            "SELECT entry_id, node_id FROM birchdb_entries "
-            f"WHERE tree_id = ? AND {condition} AND node_id BETWEEN 1 AND ?",
-            (self._tree_id, *parameters, int(self._summary.pages.head[layout.NEXT_NODE_ID]) - 1),
-        ).fetchall()
+        condition, parameters = bulk.among_ids(self._tx, "entry_id", ids)
+        query = f"SELECT entry_id, node_id FROM birchdb_entries WHERE tree_id = ? AND {condition}"
+        next_node_id = self._summary.pages.head[layout.NEXT_NODE_ID]
+        rows = [
+            (entry_id, node_id)
+            for entry_id, node_id in self._tx.sql(query, (self._tree_id, *parameters)).fetchall()
+            if isinstance(node_id, int) and 0 < node_id < next_node_id
+        ]
         found, owners = np.array(rows, np.int64).reshape(-1, 2), np.zeros(len(ids), np.int64)
         owners[positions_in(ids, found[:, 0])[0]] = found[:, 1]
         return owners

@@ -23,7 +23,6 @@ from birchdb.store import bulk, page_rows, page_tables
 from birchdb.store.page_head import Head, read_head, read_version, update_head
 from birchdb.store.page_source import StoredPages
 from birchdb.store.transaction import Transaction
-from birchdb.store.value_lists import among
 from birchdb.tree import layout
 from birchdb.tree.engine import CFTree
 from birchdb.tree.forwards import Forwards
@@ -31,6 +30,8 @@ from birchdb.tree.layout import NODE
 from birchdb.tree.pages import Changes
 from birchdb.tree.settings import TreeSettings
 from birchdb.tree.values import damage
+
+_FORWARDS_PER_CHUNK = 2**16
 
 
 class Pager:
@@ -85,7 +86,7 @@ class Pager:
     def _evict_changed(self, tx: Transaction, tree: CFTree, version: int) -> None:
         pages = tree.summary.pages
         frames = np.flatnonzero(pages.nodes[:, NODE])
-        condition, parameters = among(tx, ["node_id"], [pages.nodes[frames, NODE]])
+        condition, parameters = bulk.among_ids(tx, "node_id", pages.nodes[frames, NODE])
         current = page_rows.fetch_nodes(
             tx, self._tree_id, f"version <= ? AND {condition}", (version, *parameters)
         )
@@ -93,19 +94,20 @@ class Pager:
 
     def _write_forwards(self, tx: Transaction, forwards: Forwards) -> None:
         old, new = forwards.flattened()
-        if not len(old):
-            return
-        condition, parameters = among(tx, ["entry_id"], [old])
-        rows = tx.sql(
-            f"DELETE FROM birchdb_forwards WHERE tree_id = ? AND {condition} "
-            "RETURNING old_id, entry_id",
-            (self._tree_id, *parameters),
-        ).fetchall()
-        earlier = np.array(rows, np.int64).reshape(-1, 2)
-        old = np.concatenate([earlier[:, 0], old])
-        new = np.concatenate([forwards.resolve(earlier[:, 1]), new])
-        columns = {"tree_id": self._tree_id, "old_id": old[new > 0], "entry_id": new[new > 0]}
-        bulk.insert_rows(tx, page_tables.forwards, columns)
+        for start in range(0, len(old), _FORWARDS_PER_CHUNK):
+            part = slice(start, start + _FORWARDS_PER_CHUNK)
+            condition, parameters = bulk.among_ids(tx, "entry_id", old[part])
+            rows = tx.sql(
+                f"DELETE FROM birchdb_forwards WHERE tree_id = ? AND {condition} "
+                "RETURNING old_id, entry_id",
+                (self._tree_id, *parameters),
+            ).fetchall()
+            earlier = np.array(rows, np.int64).reshape(-1, 2)
+            sources = np.concatenate([earlier[:, 0], old[part]])
+            targets = np.concatenate([forwards.resolve(earlier[:, 1]), new[part]])
+            is_live = targets > 0
+            columns = {"old_id": sources[is_live], "entry_id": targets[is_live]}
+            bulk.insert_rows(tx, page_tables.forwards, {"tree_id": self._tree_id, **columns})
 
 
 def _write_aside(tree: CFTree, source: StoredPages) -> None:

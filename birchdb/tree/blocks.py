@@ -231,6 +231,16 @@ class Block:
             sum_into_parents(pages, changed, parent_of[changed])
         return dealt[np.repeat(bounds[:-1], rejected) + slots_of(rejected)], leaves.repeat(rejected)
 
+    def by_neighbourhood(self, leaves_in_each: int) -> list[Ints]:
+        """The rows, in parts that each reach only so many leaves, siblings together."""
+        reached = self._route_to_leaves()
+        keys, node_ids = [reached], reached
+        for _ in range(self._pages.head[layout.HEIGHT] - 2):
+            keys.append(node_ids := self._parent_of[node_ids])
+        order = np.lexsort(keys)
+        firsts = np.flatnonzero(np.diff(reached[order], prepend=0))
+        return np.split(self._rows[order], firsts[leaves_in_each::leaves_in_each])
+
     def load_paths(self) -> None:
         """Load the pages that the rows will probably need, in a query for each level."""
         leaves = np.unique(self._route_to_leaves())

@@ -23,7 +23,11 @@ SMALLEST_BLOCK = 256
 _USUAL_BLOCK = 2**17
 _LARGEST_BLOCK = 2**20
 _SAMPLE_IN_BUDGETS = 16
+_STAND_IN_BUDGET = 1250
 _RUN = 512
+_LARGE_TREE_BYTES = 16 * 2**20
+_SMALL_TREE_PAGES = 1024
+_NEIGHBOURHOOD_BYTES = 4 * 2**20
 _WORTH_LOADING_AHEAD = 8
 _OVERDRAFT = 2
 _WIDE_OVERDRAFT = 1.25  # Wide entries cost more to merge, and gain less from the choice.
@@ -69,8 +73,9 @@ class _Schedule:
         return rows
 
     def put_back(self, rows: Ints) -> None:
-        self._ahead = np.concatenate([rows, self._ahead])
-        self.left += len(rows)
+        if len(rows):
+            self._ahead = np.concatenate([rows, self._ahead])
+            self.left += len(rows)
 
 
 class Loader:
@@ -105,7 +110,8 @@ class Loader:
 
     def _load_blocks(self, batch: Batch) -> Iterator[int]:
         summary, count = self._summary, len(batch.points)
-        schedule = _Schedule(count, _SAMPLE_IN_BUDGETS * self._budget * (count > self._budget))
+        budget = summary.settings.max_entries or _STAND_IN_BUDGET
+        schedule = _Schedule(count, _SAMPLE_IN_BUDGETS * budget * (count > budget))
         while left := schedule.left:
             if not self._pages.head[layout.ROOT]:
                 skips_pages = self._rebuilds_directly(min(left, self._limit))
@@ -113,15 +119,30 @@ class Loader:
                     batch, schedule.take(self._piece if skips_pages else SMALLEST_BLOCK)
                 )
             elif len(rows := schedule.take(self._block_size())):
-                rows, leaves = Block(self._pages, summary.rule, batch, rows).absorb()
-                if len(rows) > self._limit:  # The rest may well fit once these have been placed.
-                    is_next = np.arange(len(rows)) * self._limit % len(rows) < self._limit
-                    schedule.put_back(np.sort(rows[~is_next]))
-                    rows, leaves = rows[is_next], leaves[is_next]
-                for start in range(0, len(rows), self._piece):
-                    piece = slice(start, start + self._piece)
-                    self._place_rows(batch, rows[piece], leaves[piece])
+                for part in self._parts(batch, rows):
+                    schedule.put_back(self._load_block(batch, part))
             yield left - schedule.left
+
+    def _parts(self, batch: Batch, rows: Ints) -> list[Ints]:
+        """A large tree is visited a neighbourhood at a time, so that each leaf is loaded once."""
+        pages = self._pages
+        page_bytes = 8 * pages.stride * pages.width
+        if pages.head[layout.NODE_COUNT] <= max(_LARGE_TREE_BYTES // page_bytes, _SMALL_TREE_PAGES):
+            return [rows]
+        block = Block(pages, self._summary.rule, batch, rows)
+        return block.by_neighbourhood(max(_NEIGHBOURHOOD_BYTES // page_bytes, pages.stride))
+
+    def _load_block(self, batch: Batch, rows: Ints) -> Ints:
+        """Returns the rows put off, which may well fit once the others have been placed."""
+        rows, leaves = Block(self._pages, self._summary.rule, batch, rows).absorb()
+        later = rows[:0]
+        if len(rows) > self._limit:
+            is_next = np.arange(len(rows)) * self._limit % len(rows) < self._limit
+            rows, leaves, later = rows[is_next], leaves[is_next], np.sort(rows[~is_next])
+        for start in range(0, len(rows), self._piece):
+            piece = slice(start, start + self._piece)
+            self._place_rows(batch, rows[piece], leaves[piece])
+        return later
 
     def _has_uncached_pages(self) -> bool:
         return bool(self._pages.head[layout.HEIGHT] > 1) and not self._pages.is_all_cached
