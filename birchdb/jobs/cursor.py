@@ -6,6 +6,7 @@ Below the window, the values that an integer cursor skipped are remembered and p
 """
 
 import base64
+import re
 import zlib
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterator
@@ -14,7 +15,7 @@ from dataclasses import dataclass, field, replace
 from datetime import datetime
 from decimal import Decimal
 from operator import itemgetter
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
@@ -28,7 +29,7 @@ from birchdb.sources.columns import match_columns
 from birchdb.sources.interface import Batch, Selection
 from birchdb.sources.row_digests import DISTINCTIVE_ROWS, Hashes, hashes_of, row_hashes
 from birchdb.sources.spool import Spool
-from birchdb.store.source_tables import Condition
+from birchdb.store.source_tables import Condition, SourceTable
 
 WINDOW_ROWS = 10_000
 DEFAULT_LOOKBACK_SECONDS = 3600
@@ -45,6 +46,7 @@ class CursorState:
     column: str
     lookback: float | None = None
     kind: str | None = None  # Of the cursor's values: integer, number, time or text.
+    on_postgres: bool = False
     floor: Any = None  # The window is the rows from this value
     top: Any = None  # up to this one.
     seen: str = ""  # The place and digest of each row in the window.
@@ -59,7 +61,24 @@ class CursorState:
 
     def position(self) -> dict[str, Any]:
         """The fields that decide which rows are new."""
-        return {name: getattr(self, name) for name in ("kind", "floor", "top", "seen", "gaps")}
+        names = ("kind", "on_postgres", "floor", "top", "seen", "gaps")
+        return {name: getattr(self, name) for name in names}
+
+    def for_table(self, table: SourceTable, column: str) -> Self:
+        """A copy. SQLite compares times as text, so those from PostgreSQL are spelled its way."""
+        state = replace(self, on_postgres=table.tx.is_postgres, bands=list(map(list, self.bands)))
+        if not (self.kind == "time" and self.on_postgres and not state.on_postgres):
+            return state
+        separator = "T" if "T" in str(table.any_value(column)) else " "
+
+        def stem(moment: str | None) -> Any:
+            """What every spelling of it begins with."""
+            return moment and re.sub(r"(\.\d*?[1-9])0*$", r"\1", moment.split("+")[0]).replace(
+                " ", separator
+            )
+
+        bands = [[stem(low), count] for low, count in self.bands]
+        return replace(state, floor=stem(self.floor), top=stem(self.top) + "~", bands=bands)
 
 
 class Follower:
@@ -70,7 +89,7 @@ class Follower:
         self._table = source.table
         self._selection = selection
         self._column = match_columns([state.column], source)[0]
-        self._state = replace(state, bands=[list(band) for band in state.bands])
+        self._state = state.for_table(self._table, self._column)
         self._gaps = Gaps(_unpacked(state.gaps).view(np.int64).cumsum().reshape(-1, 2))
         self._gone = _unpacked(state.seen).reshape(-1, 2)  # Of the old window, until found again.
         self._cursors: list[Any] = []

@@ -31,6 +31,7 @@ class Coverage:
     replacing: bool
     first_row: int = 0
     may_overlap: bool = False  # Whether other generations can hold some of the same keys.
+    is_spooled: bool = True  # The batches need no database, so another thread may take them.
 
 
 def rules_for(record: TreeRecord, source: str) -> RowRules:
@@ -66,7 +67,9 @@ def stored_rows(tree: OpenTree, only_new: bool) -> Coverage:
             after = [key[-1:].tolist()[0] for key in page.keys]
             yield Batch(page.values, page.keys, page.weights)
 
-    return Coverage(KEYED_ROWS, batches, None, {"stamp": stamp}, not since, may_overlap=True)
+    return Coverage(
+        KEYED_ROWS, batches, None, {"stamp": stamp}, not since, may_overlap=True, is_spooled=False
+    )
 
 
 def source_rows(
@@ -167,5 +170,11 @@ def _keyed(tree: OpenTree, found: Input, reading: Reading, only_new: bool) -> Co
     name = KEYED_ROWS if is_snapshot else found.name
     batches = unlabelled if only_new else reading.batches
     return Coverage(
-        name, batches, reading.n_rows, {}, is_snapshot and not only_new, may_overlap=True
+        name,
+        batches,
+        reading.n_rows,
+        {},
+        is_snapshot and not only_new,
+        may_overlap=True,
+        is_spooled=not only_new,
     )

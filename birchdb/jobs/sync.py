@@ -202,7 +202,9 @@ def upsert_rows(writer: Writer, batch: Batch) -> dict[str, int]:
 
 def delete_rows(writer: Writer, keys: Keys) -> int:
     """Returns how many rows left the summary."""
-    _, stored = writer.rows.find(keys)
+    # A key that is given twice must not have its row taken out twice.
+    firsts = {key: row for row, key in enumerate(zip(*(key.tolist() for key in keys), strict=True))}
+    _, stored = writer.rows.find([key[list(firsts.values())] for key in keys])
     with writer.summary() as summary:
         _take_out(writer, summary, stored)
     _next_stamp(writer)

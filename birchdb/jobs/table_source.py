@@ -1,6 +1,7 @@
 """A table or view as a source: the store's rows, turned into batches."""
 
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -35,7 +36,7 @@ class TableSource:
 
     def rows_at_once(self, selection: Selection) -> int:
         width = sum(self.table.columns[name].width for name in selection.features)
-        return max(min(200_000 // width, 20_000), 10)
+        return max(min(50_000 // width, 10_000), 10)
 
     def fields(self, selection: Selection) -> list[str]:
         """The SQL for the keys, then the features, then the weight."""
@@ -47,6 +48,10 @@ class TableSource:
         return [*map(table.key, selection.keys), *map(feature, selection.features), *weight]
 
     def batch(self, rows: Rows, selection: Selection, position: int) -> Batch:
+        kinds = {self.table.columns[name].kind for name in selection.features}
+        if not (selection.categorical or "vector" in kinds):
+            with suppress(TypeError, ValueError):
+                return self._plain_batch(rows, selection)
         columns = iter(zip(*rows, strict=True))
 
         def take(name: str, convert: Callable[[str, Sequence[Any]], Any]) -> Any:
@@ -66,17 +71,30 @@ class TableSource:
         weights = take(selection.weight, self._numbers) if selection.weight else None
         return Batch(values, keys, weights)
 
+    def _plain_batch(self, rows: Rows, selection: Selection) -> Batch:
+        """In one pass, if every value is a number or a null."""
+        keys, features = len(selection.keys), len(selection.features)
+        stop = keys + features + bool(selection.weight)
+        fields = [("", float if keys <= i < stop else object) for i in range(len(rows[0]))]
+        records = np.fromiter(rows, np.dtype(fields), len(rows))
+        arrays = [records[f"f{position}"] for position in range(stop)]
+        return Batch(
+            np.column_stack(arrays[keys : keys + features]),
+            [self._keys("", array.tolist()) for array in arrays[:keys]],
+            arrays[-1].copy() if selection.weight else None,
+        )
+
     def _keys(self, name: str, values: Sequence[Any]) -> Any:
-        if set(map(type, values)) == {int}:
+        if (types := set(map(type, values))) == {int}:
             return np.array(values, np.int64)
+        if types == {str}:
+            return cells.objects(values)
         return cells.objects([None if value is None else str(value) for value in values])
 
     def _numbers(self, name: str, values: Sequence[Any]) -> Any:
         column = self.table.columns[name]
         if column.kind == "vector":
             return cells.to_vectors(cells.objects(values), column.width)
-        if set(map(type, values)) <= {float, int}:
-            return np.fromiter(values, np.float64, len(values))
         return cells.to_numbers(cells.objects(values), NumberStyle(".", ","), flags=False)
 
     def _categories(self, name: str, values: Sequence[Any]) -> Any:

@@ -88,7 +88,10 @@ class TabularSource(ABC):
 
     def columns(self) -> list[Column]:
         if self._options.baskets:
-            return [Column(BASKET_COLUMN, "text")]
+            return [
+                Column(name, "text", role=None if name == BASKET_COLUMN else "not the baskets")
+                for name in self._positions
+            ]
         return list(self._columns)
 
     def batches(self, selection: Selection) -> Iterator[Batch]:
@@ -159,9 +162,8 @@ class TabularSource(ABC):
 
     @cached_property
     def _positions(self) -> dict[str, int]:
-        if self._options.baskets:
-            return {BASKET_COLUMN: self._basket_position()}
-        return {name: position for position, name in enumerate(self._names)}
+        place = self._basket_position() if self._options.baskets else None
+        return {BASKET_COLUMN if p == place else name: p for p, name in enumerate(self._names)}
 
     def _position(self, name: str) -> int:
         if name not in self._positions:

@@ -11,7 +11,7 @@ from birchdb.store import tree_tables
 from birchdb.store.layout import Layout
 from birchdb.store.schema import clusters, generations
 from birchdb.store.transaction import Transaction
-from birchdb.store.value_lists import among, listed
+from birchdb.store.value_lists import among, in_slices, listed
 
 if TYPE_CHECKING:
     from birchdb.arrays import Flags, Floats, Ints
@@ -77,7 +77,7 @@ class LabelStore:
             parts = [(identity | answer, ~skipped), (identity, skipped)]
         for columns, rows in parts:
             chosen = {name: values[rows] for name, values in columns.items()}
-            bulk.insert_rows(self._tx, table, {"generation": generation, **chosen})
+            bulk.insert_chunks(self._tx, table, in_slices({"generation": generation, **chosen}))
 
     def show(
         self, number: int, run_id: int, mark: dict[str, Any], *, replacing: bool, may_overlap: bool

@@ -1,7 +1,10 @@
 """The stored rows of a keyed tree: each key's values as last read, and the entry that holds it."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -13,7 +16,7 @@ from birchdb.errors import CorruptionError
 from birchdb.store import bulk, tree_tables
 from birchdb.store.layout import Layout
 from birchdb.store.transaction import Transaction
-from birchdb.store.value_lists import among, listed
+from birchdb.store.value_lists import among, in_slices, listed
 
 NO_ENTRY = -1  # The entry of a row that was skipped.
 Keys = list[Any]  # One array a key column.
@@ -55,7 +58,8 @@ class RowStore:
         self.name = f"birchdb_rows_{tree_id}"
         self._keys = ", ".join(f"r.{name}" for name in layout.key_columns)
         values = ", ".join(f"r.{name}" for name in tree_tables.value_columns(layout))
-        self._fields = f"{self._keys}, coalesce(f.entry_id, r.entry_id), r.weight, {values}"
+        self._contents = f"coalesce(f.entry_id, r.entry_id), r.weight, {values}"
+        self._fields = f"{self._keys}, {self._contents}"
         self._forwarded = f"""{self.name} r
             LEFT JOIN birchdb_forwards f ON f.tree_id = {tree_id} AND f.old_id = r.entry_id"""
 
@@ -67,13 +71,15 @@ class RowStore:
 
     def find(self, keys: Keys) -> tuple[Ints, StoredRows]:
         """The rows that have these keys, and each one's position among the keys."""
-        relation, parameters = listed(self._tx, keys)
+        order = _key_order(keys)
+        relation, parameters = listed(self._tx, [key[order] for key in keys])
         same = " AND ".join(f"r.{name} = w.{name}" for name in self._layout.key_columns)
-        query = f"""SELECT {self._fields}, w.position FROM {relation} w
-            CROSS JOIN {self._forwarded} WHERE {same} ORDER BY w.position"""
-        # A key that is asked for twice must not have its row taken out twice.
-        rows = list({row[: len(keys)]: row for row in self._tx.sql(query, parameters)}.values())
-        return np.array([row[-1] for row in rows], np.int64), self._decode(rows)
+        query = f"""SELECT w.position, {self._contents} FROM {relation} w
+            CROSS JOIN {self._forwarded} WHERE {same}"""
+        found = self._records(self._each(query, parameters), [np.int64])
+        found = found[np.argsort(order[found["k0"]])]
+        positions = order[found["k0"]]
+        return positions, self._stored([key[positions] for key in keys], found)
 
     def in_entries(self, entry_ids: Ints) -> Iterator[StoredRows]:
         wanted, parameters = among(self._tx, ["entry_id"], [entry_ids])
@@ -87,20 +93,23 @@ class RowStore:
 
     def page(self, after: Sequence[Any] | None, stamp: int, size: int) -> StoredRows:
         """The next rows in key order, of those written after the stamp."""
+        if self._tx.is_postgres:  # Short of statistics, it would sort all the rows for each page.
+            self._tx.sql("SET LOCAL enable_sort = off")
         past = f"AND ({self._keys}) > ({', '.join('?' * len(after))})" if after else ""
         query = f"""SELECT {self._fields} FROM {self._forwarded}
             WHERE r.stamp > ? {past} ORDER BY {self._keys} LIMIT {size}"""
-        return self._decode(self._tx.sql(query, [stamp, *(after or ())]).fetchall())
+        return self._decode(self._each(query, [stamp, *(after or ())]))
 
     def add(
         self, keys: Keys, entry_ids: Ints, stamp: int, weights: Floats | None, values: Any
     ) -> None:
-        layout = self._layout
+        layout, order = self._layout, _key_order(keys)
+        keys, values = [key[order] for key in keys], values[order]
         columns: dict[str, Any] = dict(zip(layout.key_columns, keys, strict=True))
         columns |= {
-            "entry_id": entry_ids,
+            "entry_id": entry_ids[order],
             "stamp": stamp,
-            "weight": 1 if weights is None else weights,
+            "weight": 1 if weights is None else weights[order],
         }
         if layout.has_value_columns:
             columns |= zip(tree_tables.value_columns(layout), values.T, strict=True)
@@ -108,7 +117,8 @@ class RowStore:
             columns["packed"] = bulk.encode_blobs(values)
         else:
             columns["packed"] = [orjson.dumps(row) for row in values.tolist()]
-        bulk.insert_rows(self._tx, tree_tables.rows_table(self._tree_id, layout), columns)
+        table = tree_tables.rows_table(self._tree_id, layout)
+        bulk.insert_chunks(self._tx, table, in_slices(columns))
 
     def delete(self, keys: Keys) -> None:
         wanted, parameters = among(self._tx, self._layout.key_columns, keys)
@@ -116,7 +126,12 @@ class RowStore:
 
     def index_by_entry(self) -> None:
         """Built after the first load, which takes a fraction of keeping it up row by row."""
-        self._tx.sql(f"CREATE INDEX IF NOT EXISTS {self.name}_by_entry ON {self.name} (entry_id)")
+        tx, index = self._tx, f"{self.name}_by_entry"
+        if not tx.is_postgres:
+            tx.sql(f"CREATE INDEX IF NOT EXISTS {index} ON {self.name} (entry_id)")
+        elif not tx.scalar("SELECT to_regclass(?) IS NOT NULL", [index]):
+            tx.sql(f"CREATE INDEX {index} ON {self.name} (entry_id)")
+            tx.sql(f"ANALYZE {self.name}")
 
     def settle_forwards(self) -> None:
         """Point rows at the entries that now hold them."""
@@ -134,23 +149,50 @@ class RowStore:
         size = rows_per_page(self._layout)
         return map(self._decode, self._tx.stream(query, parameters, size))
 
-    def _decode(self, rows: list[tuple[Any, ...]]) -> StoredRows:
+    def _each(self, query: str, parameters: list[Any]) -> Iterator[tuple[Any, ...]]:
+        cursor = self._tx.sql(query, parameters)
+        return chain.from_iterable(iter(partial(cursor.fetchmany, 200), []))
+
+    def _decode(self, rows: Iterable[tuple[Any, ...]]) -> StoredRows:
         layout = self._layout
-        first = len(layout.keys)
-        stop = first + 2 + len(tree_tables.value_columns(layout))
-        columns = list(zip(*rows, strict=True))[:stop] if rows else [()] * stop
-        entry_ids, weights, *stored = columns[first:]
-        try:
+        records = self._records(rows, [np.int64 if k.is_integer else object for k in layout.keys])
+        return self._stored([records[name].copy() for name in layout.key_columns], records)
+
+    def _records(self, rows: Iterable[tuple[Any, ...]], key_types: list[Any]) -> Any:
+        """Each row goes from the driver into the array and is freed, which halves the time."""
+        layout = self._layout
+        value_type = np.float64 if layout.has_value_columns else object
+        fields = [(f"k{position}", kind) for position, kind in enumerate(key_types)]
+        fields += [("entry_id", np.int64), ("weight", np.float64)]
+        fields += [(name, value_type) for name in tree_tables.value_columns(layout)]
+        with self._explained():
+            return np.fromiter(rows, np.dtype(fields))
+
+    def _stored(self, keys: Keys, records: Any) -> StoredRows:
+        layout = self._layout
+        with self._explained():
             if layout.has_value_columns:
-                values = np.ascontiguousarray(np.array(stored, np.float64).T)
+                values = np.column_stack([records[n] for n in tree_tables.value_columns(layout)])
             elif layout.is_numeric:
-                values = bulk.decode_blobs(stored[0], layout.width)
+                values = bulk.decode_blobs(records["packed"].tolist(), layout.width)
             else:
-                values = cells_from_json(stored[0], layout.width)
-            keys, weights = key_arrays(layout, columns), np.array(weights, np.float64)
-            return StoredRows(keys, np.array(entry_ids, np.int64), weights, values)
+                values = cells_from_json(records["packed"], layout.width)
+        return StoredRows(keys, records["entry_id"].copy(), records["weight"].copy(), values)
+
+    @contextmanager
+    def _explained(self) -> Iterator[None]:
+        try:
+            yield
         except (TypeError, ValueError):
             raise CorruptionError(f"a row of {self.name} is unreadable") from None
+
+
+def _key_order(keys: Keys) -> Ints:
+    """An index is many times quicker to search and to fill in its own order."""
+    if keys[0].dtype != object:
+        return np.argsort(keys[0], kind="stable")
+    texts = keys[0].tolist()
+    return np.array(sorted(range(len(texts)), key=texts.__getitem__), np.int64)
 
 
 def rows_per_page(layout: Layout) -> int:

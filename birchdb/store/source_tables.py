@@ -19,6 +19,19 @@ _POSTGRES_KINDS: dict[str, Kind] = {
     **dict.fromkeys(("vector", "halfvec"), "vector"),
     **dict.fromkeys(("text", "varchar", "bpchar", "citext"), "text"),
 }
+_POSTGRES_SETTINGS = ", ".join(
+    f"set_config('{name}', '{value}', true)"
+    for name, value in {
+        # Keys are compared as text, so their spelling must not follow the session's settings.
+        "TimeZone": "UTC",
+        "DateStyle": "ISO",
+        "extra_float_digits": 1,
+        "bytea_output": "hex",
+        "synchronize_seqscans": "off",  # Rows without a key are known by their order.
+        "cursor_tuple_fraction": 1,
+        "jit": "off",
+    }.items()
+)
 # Types that a key is shown as, so that labels join the source without a cast.
 _KEY_CASTS = ("uuid", "date", "timestamp", "timestamptz", "numeric", "float8", "bool", "bytea")
 
@@ -96,11 +109,7 @@ class SourceTable:
         return "number" if float in types else "integer"
 
     def _describe_postgres(self) -> list[TableColumn]:
-        # Keys are compared as text, so their spelling must not follow the session's settings.
-        self.tx.sql("SET LOCAL TimeZone = 'UTC'")
-        self.tx.sql("SET LOCAL DateStyle = 'ISO'")
-        self.tx.sql("SET LOCAL synchronize_seqscans = off")
-        self.tx.sql("SET LOCAL cursor_tuple_fraction = 1")
+        self.tx.sql(f"SELECT {_POSTGRES_SETTINGS}")
         relation = self._relation
         declared = self.tx.sql(
             """SELECT a.attname::text, coalesce(b.typname, t.typname)::text,

@@ -1,11 +1,13 @@
 """A list of keys or ids as a relation in a query, bound whole however long it is."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import orjson
 
 from birchdb.store.transaction import Transaction
+
+_VALUES_PER_SLICE = 20_000
 
 
 def listed(tx: Transaction, columns: Sequence[Any]) -> tuple[str, list[Any]]:
@@ -16,12 +18,15 @@ def listed(tx: Transaction, columns: Sequence[Any]) -> tuple[str, list[Any]]:
     names = [f"k{index}" for index in range(len(columns))]
     lists = [column.tolist() for column in columns]
     if tx.is_postgres:
-        arrays = ", ".join(
-            "?::text[]" if column.dtype == object else "?::bigint[]" for column in columns
+        # The driver is slow to send arrays, and a list of unknown length is looked up by index.
+        elements = ", ".join(["json_array_elements_text(?::text::json)"] * len(columns))
+        picks = ", ".join(
+            name if column.dtype == object else f"{name}::bigint AS {name}"
+            for name, column in zip(names, columns, strict=True)
         )
-        query = f"""SELECT ordinal - 1 AS position, {", ".join(names)} FROM unnest({arrays})
+        query = f"""SELECT ordinal - 1 AS position, {picks} FROM ROWS FROM ({elements})
             WITH ORDINALITY AS listed({", ".join(names)}, ordinal)"""
-        return f"({query})", lists
+        return f"({query})", [orjson.dumps(values).decode() for values in lists]
     if len(columns) == 1:
         picks, document = "value AS k0", lists[0]
     else:
@@ -35,3 +40,11 @@ def among(tx: Transaction, names: Sequence[str], columns: Sequence[Any]) -> tupl
     relation, parameters = listed(tx, columns)
     picks = ", ".join(f"k{index}" for index in range(len(columns)))
     return f"({', '.join(names)}) IN (SELECT {picks} FROM {relation} AS listed)", parameters
+
+
+def in_slices(columns: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
+    """Chunks for `bulk.insert_chunks`, so small that their Python objects stay in the cache."""
+    arrays = {name: values for name, values in columns.items() if not isinstance(values, int)}
+    step = max(_VALUES_PER_SLICE // len(arrays) // 500, 1) * 500
+    for start in range(0, len(next(iter(arrays.values()))), step):
+        yield {**columns, **{name: values[start : start + step] for name, values in arrays.items()}}

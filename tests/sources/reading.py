@@ -23,7 +23,7 @@ def read(source, include=None, **options):
 
 def read_text(source, **options):
     source = open_source(source, ReadOptions(**options))
-    names = [column.name for column in source.columns()]
+    names = [column.name for column in source.columns() if not column.role]
     batches = source.batches(Selection(tuple(names), categorical=True))
     return names, [row for batch in batches for row in batch.values.tolist()]
 
