@@ -169,7 +169,9 @@ class OpenTree:
         return self.record.tree_id != 0
 
     def refresh(self) -> TreeRecord:
-        if not self.is_stored:
+        if not self.is_stored:  # Another job may have created it since.
+            if found := self.find(self.store, self.record.name, self.cache_mb):
+                self.record = found.record
             return self.record
         with self.reading() as access:
             return access.record
@@ -198,8 +200,10 @@ class OpenTree:
                 yield writer
             self.record = writer.record
             self._pager = writer.pager if self._may_keep_cache else None
-        finally:
             turn.release()
+        except BaseException:  # Unlike `finally`, this also covers Ctrl-C in the release.
+            turn.release()
+            raise
 
     @contextmanager
     def commits(self, *, atomic: bool) -> Iterator[Callable[[], AbstractContextManager[Writer]]]:

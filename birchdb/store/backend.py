@@ -21,6 +21,12 @@ class Purpose(Enum):
     NO_TRANSACTION = "no transaction"
 
 
+class Lease:
+    """One use of a connection. Ending it twice is safe, so an end cut short can be repeated."""
+
+    tx: Transaction | None = None
+
+
 class Backend(ABC):
     """Transactions are begun and ended on the driver: SQLAlchemy's own cost more than an insert."""
 
@@ -35,31 +41,29 @@ class Backend(ABC):
         self._is_closed = False
         backends.add(self)
 
-    def take(self, timeout: float) -> Transaction:
-        """A connection with no transaction open. `give_back` must follow."""
+    def take(self, lease: Lease, timeout: float) -> Transaction:
+        """A connection with no transaction open. `give_back` must follow, even if this fails."""
         if self._is_closed:
             raise StorageError(f"{self.address} has been closed; connect again")
-        while tx := self._pop_idle():
-            if self._is_fresh(tx):
-                return tx
+        while (tx := self._pop_idle()) and not self._is_fresh(tx):
             self._disconnect(tx)
-        return self._connect(timeout)
+        lease.tx = tx = tx or self._connect(timeout)
+        return tx
 
-    def give_back(self, tx: Transaction) -> None:
+    def give_back(self, lease: Lease) -> None:
         """Roll back what is uncommitted, without hiding an error that may have led here."""
-        is_sound = False
+        if (tx := lease.tx) is None:
+            return
         try:
-            with suppress(*self.errors):
-                self._roll_back(tx)
-                is_sound = not tx.connection.invalidated
-        finally:
-            if not is_sound:
-                self._disconnect(tx)
-        if is_sound and self._may_keep(tx):
-            self.idle.append(tx)
-        elif is_sound:
-            with suppress(*self.errors):
+            self._roll_back(tx)
+            if tx.connection.invalidated or not self._may_keep(tx):
                 tx.connection.close()
+            else:
+                lease.tx = None
+                self.idle.append(tx)
+        except self.errors:
+            self._disconnect(tx)
+        lease.tx = None
 
     def close_idle(self) -> None:
         while tx := self._pop_idle():

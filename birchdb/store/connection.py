@@ -19,7 +19,7 @@ from birchdb.errors import (
     StorageError,
 )
 from birchdb.store.addresses import parse_address, public_address
-from birchdb.store.backend import Backend, Purpose, first_line
+from birchdb.store.backend import Backend, Lease, Purpose, first_line
 from birchdb.store.lock_file import Turn
 from birchdb.store.sqlite_backend import OwnSQLiteBackend, SQLiteBackend
 from birchdb.store.transaction import Transaction
@@ -131,12 +131,12 @@ class Store:
 
     @contextmanager
     def _transaction(self, purpose: Purpose, timeout: float) -> Iterator[Transaction]:
-        backend, turn, tx = self._backend, None, None
+        backend, lease, turn = self._backend, Lease(), None
         try:
             if self._has_one_connection or not (purpose is Purpose.READ or self.is_postgres):
                 turn = self._turn()
                 self._wait_for(turn, timeout)
-            tx = backend.take(timeout)
+            tx = backend.take(lease, timeout)
             backend.begin(tx, purpose, timeout)
             yield tx
             if purpose is Purpose.WRITE:
@@ -144,18 +144,24 @@ class Store:
             else:
                 backend.require_unchanged(tx)
         except Exception as error:
-            if tx:  # A torn read shows itself as any kind of damage.
-                backend.require_unchanged(tx)
+            if lease.tx:  # A torn read shows itself as any kind of damage.
+                backend.require_unchanged(lease.tx)
             if isinstance(error, backend.errors):
                 self._explain(error)
             raise
         finally:
             try:
-                if tx:
-                    backend.give_back(tx)
-            finally:
-                if turn:
-                    turn.release()
+                self._end(lease, turn)
+            except BaseException:  # Ctrl-C in there must not leave a lock held.
+                self._end(lease, turn)
+                raise
+
+    def _end(self, lease: Lease, turn: Turn | None) -> None:
+        try:
+            self._backend.give_back(lease)
+        finally:
+            if turn:
+                turn.release()
 
     def _turn(self, number: int = 0) -> Turn:
         return Turn(self.path or self._backend.engine.pool, number)

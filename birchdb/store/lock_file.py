@@ -62,6 +62,13 @@ class Turn:
         return is_held
 
     def release(self) -> None:
+        try:
+            self._release()
+        except BaseException:  # Such as Ctrl-C.
+            self._release()
+            raise
+
+    def _release(self) -> None:
         self._give(self._gate)
         self._give(self._lock)
         if isinstance(self._subject, str):
@@ -96,11 +103,9 @@ class Turn:
     def _give(self, byte: int) -> None:
         key = self._subject, byte
         if _holders.get(key) is self:
-            try:
-                if self._descriptor is not None:
-                    fcntl.lockf(self._descriptor, fcntl.LOCK_UN, 1, byte)
-            finally:
-                del _holders[key]
+            if self._descriptor is not None:
+                fcntl.lockf(self._descriptor, fcntl.LOCK_UN, 1, byte)
+            del _holders[key]
 
 
 def _open(database: str) -> int:

@@ -9,7 +9,7 @@ from contextlib import suppress
 from sqlalchemy import URL, Engine, NullPool, SingletonThreadPool, StaticPool, create_engine
 
 from birchdb.errors import InvalidValueError, StorageError, import_extra
-from birchdb.store.backend import Backend, Purpose, backends, first_line
+from birchdb.store.backend import Backend, Lease, Purpose, backends, first_line
 from birchdb.store.transaction import Transaction
 
 # With these, a server that has vanished is noticed within a minute.
@@ -96,7 +96,8 @@ class PostgresBackend(Backend):
         """Ask on another connection. None if there is no telling."""
         deadline = time.monotonic() + _ENQUIRY_SECONDS
         with suppress(*self.errors):
-            tx = self._connect(_ENQUIRY_SECONDS)
+            lease = Lease()
+            lease.tx = tx = self._connect(_ENQUIRY_SECONDS)
             try:
                 query = "SELECT pg_xact_status(?::text::xid8)"
                 while (fate := tx.scalar(query, [str(transaction)])) == "in progress":
@@ -106,7 +107,7 @@ class PostgresBackend(Backend):
                 is_ours = fate == "aborted" or tx.scalar(_SERVER_LIFE) == server_life
                 return fate if is_ours else None
             finally:
-                self.give_back(tx)
+                self.give_back(lease)
         return None
 
     def _connect(self, timeout: float) -> Transaction:

@@ -16,7 +16,7 @@ from sqlalchemy import Engine, NullPool, SingletonThreadPool, StaticPool, create
 from sqlalchemy.exc import DBAPIError
 
 from birchdb.errors import ConflictError, NotFoundError, StorageError
-from birchdb.store.backend import Backend, Purpose, backends
+from birchdb.store.backend import Backend, Lease, Purpose, backends
 from birchdb.store.transaction import Transaction
 
 Result = TypeVar("Result")
@@ -110,27 +110,20 @@ class SQLiteBackend(Backend):
         self.has_one_connection = isinstance(engine.pool, StaticPool | SingletonThreadPool)
         self.is_stranded = False
 
-    def take(self, timeout: float) -> Transaction:
+    def take(self, lease: Lease, timeout: float) -> Transaction:
         if _forks.is_stranded or self.is_stranded:
             raise StorageError(
                 f"cannot use {self.address}: this process was forked while a SQLite connection was "
                 "in use, and would corrupt it; start workers by the 'spawn' or 'forkserver' method"
             )
-        thread = threading.get_ident()
-        try:
-            with _forks.gate:
-                _forks.busy.append(thread)
-            return super().take(timeout)
-        except BaseException:
-            _forks.leave(thread)
-            raise
+        with _forks.gate:
+            _forks.busy.add(lease)
+        return super().take(lease, timeout)
 
-    def give_back(self, tx: Transaction) -> None:
-        try:
-            if not _forks.is_stranded:
-                super().give_back(tx)
-        finally:
-            _forks.leave(threading.get_ident())
+    def give_back(self, lease: Lease) -> None:
+        if not _forks.is_stranded:
+            super().give_back(lease)
+        _forks.busy.discard(lease)
 
     def begin(self, tx: Transaction, purpose: Purpose, timeout: float) -> None:
         if purpose is Purpose.WRITE:
@@ -216,13 +209,14 @@ class OwnSQLiteBackend(SQLiteBackend):
         """Give a new file its write-ahead log. A user's own file keeps its journal mode."""
         if not os.path.exists(self.file.path):
             self.file.connect("rwc").close()
-        tx = self.take(timeout)
+        lease = Lease()
         try:
+            tx = self.take(lease, timeout)
             if os.path.getsize(self.file.path) == 0:
                 self.run_alone(tx, f"PRAGMA page_size={_PAGE_BYTES}", timeout)
                 self.run_alone(tx, "PRAGMA journal_mode=WAL", timeout)
         finally:
-            self.give_back(tx)
+            self.give_back(lease)
 
     def close(self) -> None:
         super().close()
@@ -253,14 +247,8 @@ class _Forks:
 
     def __init__(self) -> None:
         self.gate = threading.RLock()
-        self.busy: list[int] = []  # A thread for each connection in use.
+        self.busy: set[Lease] = set()
         self.is_stranded = False
-
-    def leave(self, thread: int) -> None:
-        try:
-            self.busy.remove(thread)
-        except ValueError:  # The collector, in another thread, is ending an abandoned transaction.
-            del self.busy[:1]
 
     def before(self) -> None:
         self.gate.acquire()
@@ -278,7 +266,7 @@ class _Forks:
         self.gate.release()
 
     def in_child(self) -> None:
-        self.gate, self.busy = threading.RLock(), []
+        self.gate, self.busy = threading.RLock(), set()
         self.is_stranded |= self._was_busy
         for backend in list(backends):
             if isinstance(backend, SQLiteBackend):

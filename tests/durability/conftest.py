@@ -4,7 +4,16 @@ from pathlib import Path
 
 import pytest
 
+import birchdb
+from tests.durability.scenarios import SMALL, TREE, blobs
 from tests.durability.sites import open_site
+
+
+@pytest.fixture(scope="package", autouse=True)
+def warm_parent():
+    """Or else each child would load, or even compile, the kernels for itself."""
+    with birchdb.connect(":memory:") as db:
+        db.run(TREE, blobs(300, 1), k=3, **SMALL)
 
 
 @pytest.fixture(params=["sqlite", "postgres"])

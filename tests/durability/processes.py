@@ -14,6 +14,7 @@ from types import SimpleNamespace
 from birchdb.cli.main import execute
 
 PATIENCE_SECONDS = 120
+_LIFETIME_SECONDS = 1800
 
 
 class Child:
@@ -27,6 +28,8 @@ class Child:
         if self.pid:
             return
         try:
+            signal.signal(signal.SIGALRM, signal.SIG_DFL)
+            signal.alarm(_LIFETIME_SECONDS)  # A failed test must not leave it running for ever.
             try:
                 answer = True, work(*arguments)
             except BaseException:
@@ -63,8 +66,8 @@ class Child:
         return value
 
 
-def wait_until(condition):
-    deadline, pause = time.monotonic() + PATIENCE_SECONDS, 0.001
+def wait_until(condition, patience=PATIENCE_SECONDS):
+    deadline, pause = time.monotonic() + patience, 0.001
     while not condition():
         assert time.monotonic() < deadline, "it hangs"
         time.sleep(pause)

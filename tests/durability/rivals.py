@@ -8,7 +8,7 @@ from contextlib import closing
 import numpy as np
 
 import birchdb
-from tests.durability.processes import Child, wait_until
+from tests.durability.processes import PATIENCE_SECONDS, Child, wait_until
 from tests.durability.scenarios import SMALL, TREE, blobs, write_csv
 from tests.durability.trials import require_totals
 from tests.sql import is_postgres, open_plain
@@ -88,7 +88,8 @@ def compete(url, folder, rounds):
         "checks": [Child(play, check)],
         "reads": [Child(play, read)],
     }
-    wait_until(lambda: all(each.has_ended() for group in children.values() for each in group))
+    everyone = [child for group in children.values() for child in group]
+    wait_until(lambda: all(child.has_ended() for child in everyone), PATIENCE_SECONDS + 3 * rounds)
     tally = {role: [child.result() for child in group] for role, group in children.items()}
     written = [
         blobs(BATCH, [number, turn])

@@ -44,17 +44,17 @@ class Job:
         return partial(verb, *self.arguments, **self.options)
 
 
-def _fill_table(site, rows, first_id=1):
+def fill_table(url, rows, first_id=1):
     columns = "id integer PRIMARY KEY, a double precision, b double precision"
-    query(site.url, f"CREATE TABLE IF NOT EXISTS points ({columns})")
+    query(url, f"CREATE TABLE IF NOT EXISTS points ({columns})")
     numbered = [(first_id + position, *row) for position, row in enumerate(rows.tolist())]
-    execute_many(site.url, "INSERT INTO points VALUES (?, ?, ?)", numbered)
+    execute_many(url, "INSERT INTO points VALUES (?, ?, ?)", numbered)
 
 
 def _change_table(site):
     query(site.url, "DELETE FROM points WHERE id % 10 = 0")
     query(site.url, "UPDATE points SET a = a + 20 WHERE id % 4 = 1")
-    _fill_table(site, blobs(40, 2), 1001)
+    fill_table(site.url, blobs(40, 2), 1001)
     return np.array(query(site.url, "SELECT a, b FROM points"))
 
 
@@ -71,16 +71,16 @@ def run(site, db):
 
 
 def sync(site, db):
-    _fill_table(site, blobs(200, 1))
+    fill_table(site.url, blobs(200, 1))
     db.run(TREE, table="points", k=3, **SMALL)
     return Job("ingest", _change_table(site), options={"batch_size": 40})
 
 
 def cursor(site, db):
     old, new = blobs(100, 1), blobs(120, 2)
-    _fill_table(site, old)
+    fill_table(site.url, old)
     db.ingest(TREE, table="points", cursor="id", **SMALL)
-    _fill_table(site, new, 103)
+    fill_table(site.url, new, 103)
     return Job("ingest", np.vstack([old, new]), options={"batch_size": 40})
 
 
@@ -111,7 +111,7 @@ def label(site, db):
 
 
 def maintain(site, db):
-    _fill_table(site, blobs(200, 1))
+    fill_table(site.url, blobs(200, 1))
     db.run(TREE, table="points", k=3, **SMALL)
     rows = _change_table(site)
     db.ingest(TREE)

@@ -82,8 +82,10 @@ class PostgresSite:
         for table in self._relations("r"):
             copy = f"{self.schema}_saved.{table}"
             self._admin.execute(f"CREATE TABLE {copy} AS TABLE {table}")
-            # A source's rows must lie in the same order each time.
-            empty = "DELETE FROM" if table.startswith("birchdb_") else "TRUNCATE"
+            # A source's rows must lie in the same order each time, and be read by the same plan.
+            self._admin.execute(f"ALTER TABLE {table} SET (autovacuum_enabled = false)")
+            is_read_in_order = not table.startswith("birchdb_") or "_rows_" in table
+            empty = "TRUNCATE" if is_read_in_order else "DELETE FROM"
             self._refill.append(f"{empty} {table}; INSERT INTO {table} TABLE {copy}")
         for sequence in self._relations("S"):
             value, used = self._admin.execute(

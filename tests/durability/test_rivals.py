@@ -14,7 +14,7 @@ from birchdb.store import sqlite_backend
 from birchdb.store.lock_file import Turn
 from tests.durability import rivals
 from tests.durability.processes import Child, wait_until
-from tests.durability.scenarios import SMALL, TREE, blobs, write_csv
+from tests.durability.scenarios import SMALL, TREE, blobs, fill_table, write_csv
 from tests.durability.trials import require_totals
 from tests.sql import is_postgres, open_plain, query
 
@@ -25,8 +25,6 @@ def test_eight_writers_two_runs_and_upkeep_with_readers_throughout(database_url,
 
 
 def test_eight_processes_create_one_database_at_once(database_url):
-    with birchdb.connect(":memory:") as warm:
-        warm.create_tree(TREE).insert(blobs(5, 1))
     rivals.create_together(database_url)
 
 
@@ -198,3 +196,19 @@ def test_a_killed_writers_child_does_not_keep_its_lock(database_url, monkeypatch
     finally:
         os.close(finished)
         os.close(waiting)
+
+
+@pytest.mark.parametrize("options", [{}, {"cursor": "id"}], ids=["keyed", "cursor"])
+def test_runs_on_one_table_at_once_count_each_row_once(database_url, options):
+    def run():
+        with birchdb.connect(database_url) as db:
+            return db.run(TREE, table="points", k=3, batch_size=20, **SMALL, **options).n
+
+    rows = blobs(200, 1)
+    for start in (0, 100):  # The first time, they also race to create the tree.
+        fill_table(database_url, rows[start : start + 100], start + 1)
+        children = [Child(run) for _ in range(3)]
+        assert [child.result() for child in children] == [start + 100] * 3
+    with birchdb.connect(database_url) as db:
+        require_totals(db.tree(TREE), rows)
+    assert query(database_url, f"SELECT count(*) FROM {TREE}_labels") == [(200,)]
