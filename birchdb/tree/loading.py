@@ -33,6 +33,7 @@ _OVERDRAFT = 2
 _WIDE_OVERDRAFT = 1.25  # Wide entries cost more to merge, and gain less from the choice.
 _WIDE = 64
 _ENTRIES_SCANNED_PER_ROW = 64
+_ALWAYS_SCANNED = 1024
 _LONG_WORK = 2**25  # Values.
 
 
@@ -185,11 +186,12 @@ class Loader:
     def _finish(self, count: int) -> None:
         """A descent can miss an entry's twin, so an exact tree is searched for them when cheap."""
         summary = self._summary
+        affordable = max(count * _ENTRIES_SCANNED_PER_ROW, _ALWAYS_SCANNED)
         may_have_twins = (
             summary.threshold == 0
             and self._pages.head[layout.HEIGHT] > 1
             and self._pages.head[layout.NEXT_ENTRY_ID] > self._first_new_id
-            and summary.n_entries <= min(count * _ENTRIES_SCANNED_PER_ROW, self._piece)
+            and summary.n_entries <= min(affordable, self._piece)
         )
         if summary.n_entries > self._budget or may_have_twins:
             summary.fit_budget()

@@ -12,6 +12,8 @@ from birchdb.compiled.threads import map_in_threads, map_ranges
 _SAMPLE = 24  # The cells that choose the direction of a cut.
 _ROUNDS = 3
 _DEEPEST_NATURAL_CUT = 48  # Deeper cuts halve, so that skewed data cannot take quadratic time.
+_LOPSIDED = 4
+_APART = 6.0  # In mean squared distances from the centre.
 _STACK = 128
 _TASKS = 3
 _VALUES_PER_TASK = 2**20
@@ -66,7 +68,7 @@ def _cut(
     for i in range(count):
         places[i] = _along(past(row_at(cells, members[i]), MEAN), centre, direction, width)
         everything += places[i]
-    border = everything / count
+    border, low_sum, low_count = everything / count, 0.0, 0
     for _ in range(_ROUNDS):  # 2-means on the line.
         low_sum, low_count = 0.0, 0
         for i in range(count):
@@ -74,6 +76,22 @@ def _cut(
             low_sum += places[i] * is_low
             low_count += is_low
         border = 0.5 * (low_sum / low_count + (everything - low_sum) / (count - low_count))
+    # In many dimensions the sampled cells stand out along a direction made from themselves. Cutting
+    # off so few would leave pages nearly empty, so unless they truly lie apart, halve the others.
+    is_low_few = 2 * low_count < count
+    few = low_count if is_low_few else count - low_count
+    if few <= _SAMPLE and few * _LOPSIDED < count:
+        usual, extreme = 0.0, 0
+        for i in range(0, count, step):
+            usual += share * gap_squared(
+                past(row_at(cells, members[i]), MEAN), centre, scale, width
+            )
+        for i in range(count):
+            if (places[i] < places[extreme]) == is_low_few:
+                extreme = i
+        point = past(row_at(cells, members[extreme]), MEAN)
+        if gap_squared(point, centre, scale, width) < _APART * usual:
+            border = (everything - low_sum if is_low_few else low_sum) / (count - few)
     front = 0
     for i in range(count):
         members[i], members[front] = members[front], members[i]

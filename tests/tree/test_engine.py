@@ -99,6 +99,13 @@ def test_as_many_distinct_rows_as_the_budget_stay_exact(batch):
     assert sorted(entries.mean.tolist()) == sorted(distinct.tolist())
 
 
+def test_equal_rows_inserted_one_at_a_time_share_an_entry():
+    distinct, tree = blobs(150, 6), CFTree(TreeSettings(6, branching=4, leaf_size=4))
+    for row in np.vstack([distinct, distinct]):
+        tree.insert(row[None])
+    assert tree.entries()[1].n.tolist() == [2] * 150
+
+
 def test_no_rows_and_one_row():
     tree = tree_of(np.empty((0, 2)), scale="standard")
     assert (tree.n, tree.n_entries, tree.height, len(tree.entries()[0])) == (0, 0, 0, 0)
@@ -153,6 +160,11 @@ def test_noise_uses_most_of_the_budget_and_every_entry_is_within_the_threshold()
     assert 4000 <= tree.n_entries <= 5000
     assert tree.entries()[1].radius(tree.metric).max() <= tree.threshold
     assert_holds(tree.total(), points)
+
+
+def test_a_rebuild_fills_its_pages_in_many_dimensions():
+    tree = tree_of(np.random.default_rng(0).standard_normal((1400, 2000)), max_entries=1000)
+    assert tree.summary.pages.head[layout.NODE_COUNT] < tree.n_entries / 14
 
 
 def test_float32_rows_give_the_tree_of_their_float64_values_and_are_left_alone():
