@@ -67,13 +67,15 @@ class Append:
         """Store what the source now holds, before any of its new rows are counted."""
         load, reading = self._load, self._load.reading
         recognition, mark = self._recognise(writer)
+        n_bytes, bytes_digest = load.input.file_print
         content = Content(
             mark.source,
             recognition.edition(mark.source),
             reading.n_rows,
             reading.digest,
             reading.is_distinctive,
-            *load.input.file_print,
+            n_bytes,
+            bytes_digest,
             self._open_end(),
         )
         if reading.n_rows:

@@ -189,8 +189,7 @@ class Follower:
     def _in_old_window(self) -> Iterator[Batch]:
         """A row that stands in the place of one that is gone has changed, and is not new."""
         n_in_gaps, old = self._given, self._gone
-        spool: Spool[Batch]
-        with closing(Spool()) as spool:
+        with closing(Spool[Batch]()) as spool:
             for batch, cursors in self._read(self._old_window()):
                 self._remember(batch, cursors)
                 spool.append(batch)

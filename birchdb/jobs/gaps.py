@@ -20,7 +20,8 @@ class Gaps:
 
     def with_those_between(self, ascending: Ints) -> Self:
         ranges = np.column_stack([ascending[:-1], ascending[1:]])
-        ranges = ranges[ranges[:, 0] < ranges[:, 1]] + [1, -1]
+        ranges = ranges[ranges[:, 0] < ranges[:, 1]]
+        ranges += np.array([1, -1])
         return self._of(np.concatenate([self.ranges, ranges]))
 
     def without(self, values: Ints) -> Self:

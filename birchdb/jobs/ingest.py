@@ -123,7 +123,7 @@ class Ingest:
         raise fault
 
     def _history(self) -> _History:
-        if not self.tree.is_stored:
+        if not self.tree.refresh().tree_id:
             return _History({}, [])
         with self.tree.reading() as access:
             known = {mark.source: mark for mark in marks.all_marks(access.tx, access.tree_id)}

@@ -19,7 +19,7 @@ from birchdb.store.layout import Layout
 from birchdb.store.marks import KEYED_ROWS
 from birchdb.store.rows import Keys
 
-_ROWS_PER_COMMIT = 200_000
+_ROWS_PER_COMMIT = 125_000
 
 
 def label_batch(labeller: Labeller, layout: Layout, batch: Batch) -> Labels:

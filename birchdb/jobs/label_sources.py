@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -43,6 +44,11 @@ def selection_for(record: TreeRecord, source: Source, *, keys: bool = True) -> S
     """A label needs no weight, but a row that ingest skips for its weight is skipped here too."""
     weight = record.shape.weight
     return select(record, source, keys=keys, weight=bool(weight and has_columns(source, [weight])))
+
+
+def _spooled(reading: Reading, start: int = 0) -> Callable[[], Iterable[Batch]]:
+    """In small batches: labels gain nothing from large ones, and a thread keeps what it frees."""
+    return partial(reading.batches, max(250_000 // reading.rules.layout.width, 250), start)
 
 
 def last_mark(tree: OpenTree, source: str) -> dict[str, Any]:
@@ -112,7 +118,7 @@ def _by_content(tree: OpenTree, found: Input, reading: Reading, only_new: bool) 
         return None
     return Coverage(
         name,
-        lambda: reading.batches(start=start),
+        _spooled(reading, start),
         reading.n_rows - start,
         mark,
         replacing=not start,
@@ -152,7 +158,7 @@ def _past_cursor(
     first_row = last.get("rows", 0)
     mark = {"rows": first_row + reading.n_rows, "cursor": position}
     may_overlap = bool(record.shape.keys) and not last
-    return Coverage(name, reading.batches, reading.n_rows, mark, not last, first_row, may_overlap)
+    return Coverage(name, _spooled(reading), reading.n_rows, mark, not last, first_row, may_overlap)
 
 
 def _keyed(tree: OpenTree, found: Input, reading: Reading, only_new: bool) -> Coverage:
@@ -168,7 +174,7 @@ def _keyed(tree: OpenTree, found: Input, reading: Reading, only_new: bool) -> Co
     mode = stored.get("mode") or ("snapshot" if found.table else "upsert")
     is_snapshot = stored.get("name") == found.name and mode == "snapshot" and reading.n_rows > 0
     name = KEYED_ROWS if is_snapshot else found.name
-    batches = unlabelled if only_new else reading.batches
+    batches = unlabelled if only_new else _spooled(reading)
     return Coverage(
         name,
         batches,

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from functools import cached_property
 from itertools import chain, islice
 from typing import Any
@@ -11,6 +12,7 @@ from typing import Any
 import orjson
 
 from birchdb.errors import SourceError
+from birchdb.sources.background import is_polars_usable
 from birchdb.sources.cells import objects
 from birchdb.sources.opening import ReadOptions
 from birchdb.sources.tabular import (
@@ -37,15 +39,21 @@ class JsonLinesSource(TabularSource):
         """Takes a pass over the file, since a field may first appear on the last line."""
         names: dict[str, Any] = {}
         start = self._text.start
-        for _, _, records in chain(islice(self._blocks(0), int(start > 0)), self._blocks(start)):
-            for record in records:
+        for first, block in chain(islice(self._blocks(0), int(start > 0)), self._blocks(start)):
+            for record in self._records(first, block)[2]:
                 names.update(record)
             if len(names) > MAX_COLUMNS:
                 raise SourceError(too_many_columns(self.name))
         return list(names)
 
     def _chunks(self, request: Request) -> Iterator[Chunk]:
-        for numbers, lines, records in self._blocks(0 if request.is_sample else self._text.start):
+        is_plain = not request.verbatim and not request.is_sample and is_polars_usable()
+        for first, block in self._blocks(0 if request.is_sample else self._text.start):
+            if is_plain and (chunk := self._plain_numbers(block, request)):
+                yield chunk
+                continue
+            is_plain = False
+            numbers, lines, records = self._records(first, block)
             columns = {}
             for position in request.positions:
                 name = self._names[position]
@@ -55,16 +63,38 @@ class JsonLinesSource(TabularSource):
                 columns[position] = objects(values)
             yield Chunk(len(records), columns, numbers)
 
-    def _blocks(self, start: int) -> Iterator[tuple[list[int], list[bytes], list[dict[str, Any]]]]:
-        """The numbers, texts and records of the lines that are not blank."""
+    def _plain_numbers(self, block: bytes, request: Request) -> Chunk | None:
+        """Polars is quicker, and refuses whatever is neither a number nor null."""
+        import polars as pl
+
+        schema = {self._names[position]: pl.Float64 for position in request.numbers}
+        try:
+            frame = pl.read_ndjson(block, schema=schema)
+        except pl.exceptions.PolarsError:
+            return None
+        columns = zip(request.numbers, frame.get_columns(), strict=True)
+        return Chunk(frame.height, {position: column.to_numpy() for position, column in columns})
+
+    def _blocks(self, start: int) -> Iterator[tuple[int, bytes]]:
+        """Each with the number of its first line."""
         first = self._text.skipped_lines + 1
         with self._text.open(start) as file:
             while block := file.block(_BLOCK_BYTES):
-                every_line = block.splitlines()
-                numbers = [n for n, line in enumerate(every_line, first) if line.strip()]
-                lines = [every_line[number - first] for number in numbers]
-                yield numbers, lines, list(map(self._record, numbers, lines))
-                first += len(every_line)
+                yield first, block
+                first += block.count(b"\n")
+
+    def _records(
+        self, first: int, block: bytes
+    ) -> tuple[Sequence[int], list[bytes], list[dict[str, Any]]]:
+        """The numbers, texts and records of the lines that are not blank."""
+        every_line = block.splitlines()
+        with suppress(orjson.JSONDecodeError):
+            records = list(map(orjson.loads, every_line))
+            if set(map(type, records)) == {dict}:
+                return range(first, first + len(records)), every_line, records
+        numbers = [n for n, line in enumerate(every_line, first) if line.strip()]
+        lines = [every_line[number - first] for number in numbers]
+        return numbers, lines, list(map(self._record, numbers, lines))
 
     def _record(self, number: int, line: bytes) -> dict[str, Any]:
         try:

@@ -48,12 +48,12 @@ def _words(array: NDArray[Any]) -> Hashes:
     return words
 
 
-def _mixed(words: Hashes) -> Hashes:
+def _mixed(words: Any) -> Hashes:
     """SplitMix64."""
     words = words + np.uint64(0x9E3779B97F4A7C15)
     words = (words ^ (words >> 30)) * np.uint64(0xBF58476D1CE4E5B9)
     words = (words ^ (words >> 27)) * np.uint64(0x94D049BB133111EB)
-    return words ^ (words >> 31)
+    return np.asarray(words ^ (words >> 31))
 
 
 def extended(digest: str, position: int, batch: Batch) -> str:

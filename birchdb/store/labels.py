@@ -40,7 +40,9 @@ class LabelStore:
     def _select(self, **conditions: Any) -> list[Generation]:
         columns = [generations.c[each.name] for each in fields(Generation)]
         query = select(*columns).filter_by(tree_id=self._tree_id, **conditions)
-        return [Generation(*row) for row in self._tx.execute(query.order_by("generation"))]
+        return [
+            Generation(**row) for row in self._tx.execute(query.order_by("generation")).mappings()
+        ]
 
     def begin(self, source: str) -> Generation:
         query = "SELECT max(generation) FROM birchdb_generations WHERE tree_id = ?"

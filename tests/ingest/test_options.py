@@ -13,6 +13,7 @@ from tests.ingest.helpers import (
     add_rows,
     append_text,
     assert_holds,
+    before_write,
     changes,
     lines,
     make_table,
@@ -67,6 +68,25 @@ def test_tables_and_views_in_append_mode(db, url, identity):
     for name in "cv":
         with pytest.raises(SourceError, match="--key or --cursor"):
             db.run("t", table=name)
+    assert_holds(db.tree("t"), ROWS)
+
+
+@pytest.mark.parametrize("at_write", [1, 2])
+@pytest.mark.parametrize("kind", ["file", "cursor", "keyed"])
+def test_two_first_loads_at_once(db, url, tmp_path, kind, at_write):
+    file = write_csv(tmp_path / "c.csv", ROWS[:60])
+    make_table(url, "c", ROWS[:60])
+    source = {"table": "c", "cursor": "id" if kind == "cursor" else None}
+    source = {"source": file} if kind == "file" else source
+
+    def overtake():
+        append_text(file, lines(ROWS[60:]))
+        add_rows(url, "c", range(61, 101), ROWS[60:])
+        with birchdb.connect(url) as other:
+            other.ingest("t", **source)
+
+    with before_write(at_write, overtake):
+        db.ingest("t", **source, batch_size=20)
     assert_holds(db.tree("t"), ROWS)
 
 
