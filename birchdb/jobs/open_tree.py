@@ -248,7 +248,9 @@ class OpenTree:
         record = self.record
         if not record.tree_id:
             catalog.lock_name(tx, record)
-            record = catalog.find_tree(tx, record.name) or catalog.add_tree(tx, record)
+            if found := catalog.find_tree(tx, record.name):
+                self.record = found  # Another job created it, which holds even if this write fails.
+            record = found or catalog.add_tree(tx, record)
         return catalog.current(tx, record, lock=True)
 
     def discard_cache(self) -> None:

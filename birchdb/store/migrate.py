@@ -1,5 +1,7 @@
 """The schema's version, and bringing it up to date. Alembic is imported only to migrate."""
 
+from pathlib import Path
+
 from birchdb.errors import StorageError
 from birchdb.store.connection import Store
 from birchdb.store.lock_file import Turn
@@ -58,13 +60,13 @@ def upgrade(store: Store) -> str | None:
     before = stored_revision(store)
     if before == REVISIONS[-1]:
         return before
-    from importlib.resources import files
-
     from alembic import command
     from alembic.config import Config
 
     config = Config()
-    location = str(files("birchdb.migrations"))
+    package = Path(__file__).resolve().parents[1]
+    installed, in_checkout = package / "migrations", package.parent / "migrations"
+    location = str(installed if installed.is_dir() else in_checkout)
     config.set_main_option("script_location", location.replace("%", "%%"))
     store.create_file()
     with store.write() as tx:

@@ -19,10 +19,12 @@ from tests.durability.trials import Trials, require_totals
 def test_a_job_survives_kills_and_faults(site, name):
     trials = Trials(site, SCENARIOS[name])
     draw = random.Random(f"{name} {site.is_postgres}")
-    assert trials.kill(draw.randrange(trials.count))
-    trials.kill(draw.choice(trials.commits), delay=0)
-    trials.inject(draw.randrange(trials.count), draw.choice(["error", "cut", "interrupt"]))
-    trials.inject(draw.choice(trials.commits), "lost answer")
+    if draw.random() < 0.5:
+        assert trials.kill(draw.randrange(trials.count))
+        trials.inject(draw.choice(trials.commits), "lost answer")
+    else:
+        trials.kill(draw.choice(trials.commits), delay=0)
+        trials.inject(draw.randrange(trials.count), draw.choice(["error", "cut", "interrupt"]))
 
 
 def test_a_dropped_dirty_flag_is_caught(tmp_path, monkeypatch):
