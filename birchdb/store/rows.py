@@ -76,6 +76,9 @@ class RowStore:
         same = " AND ".join(f"r.{name} = w.{name}" for name in self._layout.key_columns)
         query = f"""SELECT w.position, {self._contents} FROM {relation} w
             CROSS JOIN {self._forwarded} WHERE {same}"""
+        if self._tx.is_postgres:  # By the index, or each batch of a load may scan all the rows.
+            query = f"""SELECT w.position, found.* FROM {relation} w, LATERAL (
+                SELECT {self._contents} FROM {self._forwarded} WHERE {same} LIMIT 1) found"""
         found = self._records(self._each(query, parameters), [np.int64])
         found = found[np.argsort(order[found["k0"]])]
         positions = order[found["k0"]]

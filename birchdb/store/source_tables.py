@@ -242,7 +242,7 @@ class SourceTable:
         if not self.tx.is_postgres:
             return f"s.{quote(name)} {operator} ?", [value]
         type_name = quote(self.columns[name].type_name)
-        return f"s.{quote(name)} {operator} ?::text::{type_name}", [str(value)]
+        return f"s.{quote(name)} {operator} ?::{type_name}", [str(value)]
 
 
 def _declared_kind(type_name: str) -> Kind | None:

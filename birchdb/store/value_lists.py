@@ -18,21 +18,26 @@ def listed(tx: Transaction, columns: Sequence[Any]) -> tuple[str, list[Any]]:
     names = [f"k{index}" for index in range(len(columns))]
     lists = [column.tolist() for column in columns]
     if tx.is_postgres:
-        # The driver is slow to send arrays, and a list of unknown length is looked up by index.
-        elements = ", ".join(["json_array_elements_text(?::text::json)"] * len(columns))
-        picks = ", ".join(
-            name if column.dtype == object else f"{name}::bigint AS {name}"
-            for name, column in zip(names, columns, strict=True)
+        arrays = ", ".join(
+            "?::text[]" if column.dtype == object else "?::bigint[]" for column in columns
         )
-        query = f"""SELECT ordinal - 1 AS position, {picks} FROM ROWS FROM ({elements})
+        query = f"""SELECT ordinal - 1 AS position, {", ".join(names)} FROM unnest({arrays})
             WITH ORDINALITY AS listed({", ".join(names)}, ordinal)"""
-        return f"({query})", [orjson.dumps(values).decode() for values in lists]
+        return f"({query})", list(map(_array_literal, lists))
     if len(columns) == 1:
         picks, document = "value AS k0", lists[0]
     else:
         picks = ", ".join(f"json_extract(value, '$[{name[1:]}]') AS {name}" for name in names)
         document = list(zip(*lists, strict=True))
     return f"(SELECT key AS position, {picks} FROM json_each(?))", [orjson.dumps(document).decode()]
+
+
+def _array_literal(values: list[Any]) -> str:
+    """The driver takes twenty times as long to send a list."""
+    if not values or isinstance(values[0], int):
+        return "{" + orjson.dumps(values).decode()[1:-1] + "}"
+    escaped = "\0".join(values).replace("\\", "\\\\").replace('"', '\\"')  # No key holds a NUL.
+    return '{"' + escaped.replace("\0", '","') + '"}'
 
 
 def among(tx: Transaction, names: Sequence[str], columns: Sequence[Any]) -> tuple[str, list[Any]]:

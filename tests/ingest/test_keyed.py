@@ -108,7 +108,11 @@ def test_upsert_keeps_absent_keys_and_is_remembered(db, url):
 @pytest.mark.parametrize("key", ["composite", "uuid", "date"])
 def test_other_keys_join_their_labels(db, url, key):
     declared, names, values = {
-        "composite": ("r text, i integer", "r, i", [(f"é'{i % 7}", i // 7) for i in range(100)]),
+        "composite": (
+            "r text, i integer",
+            "r, i",
+            [(f"é'\"\\,{{\n{i % 7}", i // 7) for i in range(100)],
+        ),
         "uuid": (
             "u uuid",
             "u",
