@@ -11,7 +11,7 @@ import statistics
 import sys
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 from typing import Any
@@ -26,6 +26,7 @@ from benchmarks.harness import stream
 from birchdb import clock
 
 BATCH_ROWS = 100_000
+LARGE_BATCH_ROWS = 500_000  # Each batch visits nearly every page of a tree that outgrows its cache.
 
 
 def peak_mb() -> float:
@@ -55,14 +56,16 @@ def require_sound(tree: Any) -> None:
         raise SystemExit(faults[0])
 
 
-def large_tree(url: str, entries: int, cache_mb: float = 32) -> dict[str, tuple[Cost, float]]:
+def large_tree(url: str, entries: int, cache_mb: float = 32) -> Iterator[tuple[str, Cost, float]]:
     """Each stage's cost and the peak memory so far, on a tree with an entry for every point."""
     with birchdb.connect(url, cache_mb=cache_mb) as db:
         tree = db.create_tree("bench_large", max_entries=None)
 
         def build() -> None:
-            for start in range(0, entries, BATCH_ROWS):
-                tree.insert(stream("uniform", min(BATCH_ROWS, entries - start), 4, seed=start))
+            for start in range(0, entries, LARGE_BATCH_ROWS):
+                tree.insert(
+                    stream("uniform", min(LARGE_BATCH_ROWS, entries - start), 4, seed=start)
+                )
 
         stages = {
             "build": build,
@@ -72,7 +75,8 @@ def large_tree(url: str, entries: int, cache_mb: float = 32) -> dict[str, tuple[
             "maintain": tree.maintain,
             "condense to half": lambda: tree.condense(entries // 2),
         }
-        return {name: (Cost.of(work), peak_mb()) for name, work in stages.items()}
+        for name, work in stages.items():
+            yield name, Cost.of(work), peak_mb()
 
 
 def long_stream(url: str, rows: int) -> list[Cost]:
@@ -174,7 +178,7 @@ def verbs(url: str, rows: int) -> dict[str, Cost]:
 
 
 def _print_large(url: str, size: int | None) -> None:
-    for stage, (cost, peak) in large_tree(url, size or 2_000_000).items():
+    for stage, cost, peak in large_tree(url, size or 2_000_000):
         print(f"{stage:18} {cost}, peak {peak:.0f} MB")
 
 

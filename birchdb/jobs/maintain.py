@@ -3,8 +3,12 @@
 from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass
 from datetime import timedelta
+from typing import Any
+
+import numpy as np
 
 from birchdb import clock
+from birchdb.cf.cells import ID, WEIGHT
 from birchdb.errors import InvalidValueError
 from birchdb.jobs.check import for_each_tree, verify
 from birchdb.jobs.edit import has_thin_pages
@@ -21,6 +25,7 @@ from birchdb.store.labels import Generation
 
 DEFAULT_POLICY = {"half_life": 0.0, "recluster_change": 0.05, "keep_runs": 100, "keep_jobs": 300}
 _FADED = 10  # Half-lives, after which a row has a thousandth of its weight and loses its label.
+_NEGLIGIBLE = 1e-9  # Of the mean entry's weight.
 _LONGEST_JOB = timedelta(days=1)
 
 
@@ -125,6 +130,8 @@ class Upkeep:
         compact = is_thin and self._does(f"compact {head.n_nodes:,} thin pages")
         if age or retry or compact:
             with self.tree.writing() as writer, writer.summary(ageing_step=0) as engine:
+                if age:
+                    _drop_faded_entries(engine)
                 if retry:
                     engine.retry_outliers()
                 if compact and engine.n_entries:
@@ -186,6 +193,15 @@ class Upkeep:
             if writer.record.shape.tracks_rows:
                 writer.rows.settle_forwards()
             writer.runs.delete_spent_forwards()
+
+
+def _drop_faded_entries(engine: Any) -> None:
+    """On a drifting stream they would fill the budget, and raise the threshold for ever."""
+    from birchdb.tree.editing import deleted
+
+    least = _NEGLIGIBLE * engine.n / max(engine.n_entries, 1)
+    faded = [cells[cells[:, WEIGHT] < least, ID] for cells in engine.summary.chunks()]
+    engine.summary.edit(np.sort(np.concatenate(faded)).astype(np.int64), deleted)
 
 
 def _share_changed(access: Access, *, with_ageing_due: bool) -> float:

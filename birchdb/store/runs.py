@@ -76,7 +76,7 @@ class RunStore:
             WHERE a.tree_id = ? AND a.run_id = ? AND NOT a.is_outlier AND a.cluster_id IN (
                 SELECT cluster_id FROM birchdb_clusters WHERE tree_id = ? AND run_id = ?
             ) ORDER BY a.entry_id"""
-        return self._tx.stream(query, [self._tree_id, run_id] * 2, 100_000)
+        return self._tx.stream(query, [self._tree_id, run_id] * 2)
 
     def outlier_entries(self, run_id: int) -> list[int]:
         """The entries that now hold the run's outliers."""
@@ -127,7 +127,7 @@ class RunStore:
     def add_columns(self, table: Table, run_id: int, columns: Mapping[str, Any]) -> None:
         from birchdb.store import bulk
 
-        step = 100_000
+        step = 20_000
         for start in range(0, len(next(iter(columns.values()))), step):
             part = {name: values[start : start + step] for name, values in columns.items()}
             bulk.insert_rows(self._tx, table, {"tree_id": self._tree_id, "run_id": run_id, **part})

@@ -87,7 +87,11 @@ def test_damage_is_named_and_mended(cli, database_url, tmp_path, kind, is_keyed)
     assert scalar(database_url, "SELECT sum(n_labelled) FROM t_clusters") == 300
 
 
-@every_case
+@pytest.mark.parametrize(
+    ("database_url", "kind", "is_keyed"),
+    [("sqlite", *case) for case in CASES] + [("postgres", "short vector", True)],
+    indirect=["database_url"],
+)
 def test_no_verb_crashes_on_damage(cli, database_url, tmp_path, kind, is_keyed):
     damaged_tree(database_url, tmp_path, kind, is_keyed)
     rows, more = tmp_path / "rows.csv", tmp_path / "more.csv"

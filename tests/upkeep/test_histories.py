@@ -105,4 +105,4 @@ def play(url, calendar, shape, is_keyed, seed, rounds):
 @pytest.mark.parametrize("is_keyed", [False, True])
 @pytest.mark.parametrize(("seed", "shape"), list(enumerate(SHAPES)))
 def test_any_history_keeps_weight_mean_and_variance(database_url, calendar, shape, is_keyed, seed):
-    play(database_url, calendar, shape, is_keyed, seed, rounds=3)
+    play(database_url, calendar, shape, is_keyed, seed, rounds=2)

@@ -181,13 +181,25 @@ def test_labels_fade_with_their_rows(db, database_url, calendar):
     assert count == 160 - oldest == scalar(database_url, "SELECT sum(n_labelled) FROM t_clusters")
 
 
-def test_an_emptied_sqlite_file_shrinks_unless_it_is_shared(tmp_path):
-    for is_shared in (False, True):
-        path = tmp_path / f"{is_shared}.db"
-        with birchdb.connect(path) as db:
-            db.ingest("t", frame(20_000, first_id=0), key="id")
-            if is_shared:
-                query(str(path), "CREATE TABLE mine (x)")
-            db.tree("t").forget(keys=range(100, 20_000))
-            db.maintain()
-        assert (path.stat().st_size > 1_000_000) == is_shared
+@pytest.mark.parametrize("is_shared", [False, True])
+def test_an_emptied_sqlite_file_shrinks_unless_it_is_shared(tmp_path, is_shared):
+    url = str(tmp_path / "test.db")
+    with birchdb.connect(url) as db:
+        db.ingest("t", frame(30))
+        query(url, "CREATE TABLE mine AS SELECT zeroblob(8000000) AS x", "DELETE FROM mine")
+        if not is_shared:
+            query(url, "DROP TABLE mine")
+        db.maintain()
+    assert ((tmp_path / "test.db").stat().st_size > 8_000_000) == is_shared
+
+
+def test_faded_entries_give_up_their_room(db, calendar):
+    tree = db.create_tree("t")
+    tree.insert(points(50) + 1000)
+    tree.maintain(half_life="1d")
+    for seed in (1, 2):
+        calendar.wait(days=20)
+        tree.insert(points(50, seed))
+    calendar.wait(days=1)
+    tree.maintain()
+    assert len(tree.entries()) == 100

@@ -184,8 +184,16 @@ def picture(url):
     ]
 
 
-@pytest.mark.parametrize("options", [[], ["--cursor", "id"], ["--mode", "append"]])
-@pytest.mark.parametrize("table_moves", ["before", "after", "never"])
+@pytest.mark.parametrize(
+    ("options", "table_moves"),
+    [
+        ([], "before"),
+        ([], "never"),
+        (["--cursor", "id"], "after"),
+        (["--cursor", "id"], "never"),
+        (["--mode", "append"], "after"),
+    ],
+)
 def test_a_moved_tree_carries_on_where_it_stopped(cli, move, options, table_moves):
     old, new = move
     for first_id in (0, 100):

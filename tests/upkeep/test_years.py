@@ -45,7 +45,7 @@ def test_a_tree_past_its_cache_and_its_method_is_clustered_and_left_alone(databa
 
 def test_the_benchmarks_run_at_a_small_size(tmp_path):
     url = str(tmp_path / "bench.db")
-    upkeep.large_tree(url, 2000, cache_mb=0.1)
+    list(upkeep.large_tree(url, 2000, cache_mb=0.1))
     upkeep.long_stream(url, 20_000)
     upkeep.verbs(url, 400)
     with birchdb.connect(url) as db:
