@@ -1,7 +1,7 @@
 """Labels for any rows, by the published run. Nothing is written."""
 
-from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from collections.abc import Generator, Iterator
+from contextlib import closing
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,6 +15,7 @@ from birchdb.jobs.labellers import Labeller, NearestPrototype, load_labeller
 from birchdb.jobs.open_tree import OpenTree
 from birchdb.jobs.plan import has_columns, is_bare_matrix
 from birchdb.jobs.reading import Reading
+from birchdb.sources.interface import Batch
 from birchdb.sources.opening import as_matrix
 from birchdb.store.layout import LABEL_FIELDS
 
@@ -50,12 +51,15 @@ class Predictor:
         return labeller.ids_of(index) if is_plain else None
 
     def columns(self, found: Input, *, keys: bool = True) -> Iterator[dict[str, Any]]:
-        """The columns of TREE_labels, in at least one part. The whole source is checked first."""
+        """The columns of TREE_labels, in at least one part.
+
+        With keys, which is for printing, the whole source is checked before the first part.
+        """
         run_id, labeller = self.model()
         layout = self.tree.record.shape
-        with self._read(found, keys) as reading:
+        with closing(self._batches(found, keys)) as batches:
             position = 0
-            for batch in reading.batches() if reading.n_rows else [reading.no_rows()]:
+            for batch in batches:
                 names = [key.field for key in layout.keys]
                 identity: list[Any] = batch.keys
                 if not batch.keys:
@@ -65,11 +69,17 @@ class Predictor:
                 answers = [*label_batch(labeller, layout, batch), run_id]
                 yield dict(zip([*names, *LABEL_FIELDS], [*identity, *answers], strict=True))
 
-    @contextmanager
-    def _read(self, found: Input, keys: bool) -> Iterator[Reading]:
-        record = self.tree.record
-        with closing(Reading(rules_for(record, found.name), digested=False)) as reading:
+    def _batches(self, found: Input, keys: bool) -> Generator[Batch, None, None]:
+        record, position = self.tree.record, 0
+        rules = rules_for(record, found.name)
+        with closing(Reading(rules, digested=False)) as reading:
             with found.opened(baskets=record.shape.kind == "baskets") as source:
-                keys = keys and has_columns(source, [key.name for key in record.shape.keys])
-                reading.read(source.batches(selection_for(record, source, keys=keys)))
-            yield reading
+                has_keys = keys and has_columns(source, [key.name for key in record.shape.keys])
+                batches = source.batches(selection_for(record, source, keys=has_keys))
+                if keys or (rules.missing == "mean" and rules.means is None):
+                    reading.read(batches)
+                for batch in batches:  # Unless they have gone into the spool.
+                    yield rules.filled(rules.checked(batch, position)[0])
+                    position += len(batch)
+            if not position:
+                yield from reading.batches() if reading.n_rows else [reading.no_rows()]
