@@ -215,6 +215,8 @@ class OwnSQLiteBackend(SQLiteBackend):
             if os.path.getsize(self.file.path) == 0:
                 self.run_alone(tx, f"PRAGMA page_size={_PAGE_BYTES}", timeout)
                 self.run_alone(tx, "PRAGMA journal_mode=WAL", timeout)
+                for pragma in _PRAGMAS:  # The cache is still counted in the smaller pages.
+                    self.run_alone(tx, f"PRAGMA {pragma}", timeout)
         finally:
             self.give_back(lease)
 
