@@ -50,8 +50,8 @@ class Predecessor:
             access.record.next_cluster_id,
             runs.rows(schema.clusters, run_id) if run_id else [],
             entry_ids.astype(np.int64),
-            cluster_ids.astype(np.int64),
-            weights,
+            cluster_ids.astype(np.int32),
+            weights.copy(),  # A view would keep all three columns.
         )
 
     @property
@@ -64,14 +64,19 @@ class Predecessor:
     def shared_weight(self, entry_ids: Ints, labels: Ints, weights: Floats, k: int) -> Floats:
         """How much of each old cluster is in each new one, by following its entries."""
         shared = np.zeros((len(self.clusters), k))
+        if not len(self.entry_ids):
+            return shared
         order = np.argsort(entry_ids)
-        now = order[np.searchsorted(entry_ids, self.entry_ids, sorter=order) % len(order)]
-        alive = entry_ids[now] == self.entry_ids
-        now, then = now[alive], self.weights[alive]
+        now = np.searchsorted(entry_ids, self.entry_ids, sorter=order).clip(max=len(order) - 1)
+        now = order[now]
+        del order
+        then = np.where(entry_ids[now] == self.entry_ids, self.weights, 0)
         # An entry that has lost weight since cannot pass on more than it has.
-        kept = np.minimum(weights[now] / np.bincount(now, then, len(order))[now], 1)
-        old = np.searchsorted(self.field("cluster_id"), self.cluster_ids[alive])
-        np.add.at(shared, (old, labels[now]), then * kept)
+        kept = np.maximum(np.bincount(now, then, len(weights)), weights)
+        then *= np.divide(weights, kept, out=kept)[now]
+        del kept
+        old = np.searchsorted(self.field("cluster_id"), self.cluster_ids)
+        np.add.at(shared, (old, labels[now]), then)
         return shared
 
     def match(self, shared: Floats, sizes: Floats) -> tuple[Ints, list[Link]]:

@@ -79,7 +79,7 @@ def among_ids(tx: Transaction, column: str, ids: Ints) -> tuple[str, list[Any]]:
     if len(ids) == 1:
         return f"{column} = ?", ids.tolist()
     if tx.is_postgres:
-        return f"{column} = ANY(?::text::int8[])", ["{" + ",".join(map(str, ids.tolist())) + "}"]
+        return f"{column} = ANY(?::int8[])", ["{" + ",".join(map(str, ids.tolist())) + "}"]
     return among(tx, [column], [ids])
 
 
