@@ -1,9 +1,4 @@
-"""`birchdb.Birch.fit` beside scikit-learn's, with the same parameters.
-
-python -m benchmarks.estimator
-"""
-
-import argparse
+"""`birchdb.Birch.fit` beside scikit-learn's, with the same parameters."""
 
 import numpy as np
 import sklearn.cluster
@@ -36,24 +31,13 @@ def squared_error(points: np.ndarray, labels: np.ndarray) -> float:
     return float(sum(len(group) * group.var(axis=0, dtype=np.float64).sum() for group in groups))
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--streams", nargs="+", choices=THRESHOLDS, default=list(THRESHOLDS))
-    parser.add_argument("--rows", type=int, default=200_000)
-    parser.add_argument("--dtype", choices=["float64", "float32"], default="float64")
-    parser.add_argument("--rounds", type=int, default=3)
-    asked = parser.parse_args()
-    for kind in asked.streams:
-        ours, theirs = compare(kind, asked.rows, asked.dtype, asked.rounds).values()
-        points = stream(kind, asked.rows, 16, asked.dtype)
-        errors = [squared_error(points, each.result.labels_) for each in (ours, theirs)]
-        counts = [len(each.result.subcluster_centers_) for each in (ours, theirs)]
-        print(
-            f"{kind:9}{ours.times_faster_than(theirs):5.1f}x: {ours.median:.3f} s against "
-            f"{theirs.median:.1f} s, {counts[0]:,} subclusters against {counts[1]:,}, "
-            f"{errors[0] / errors[1]:.3f} times the squared error"
-        )
-
-
-if __name__ == "__main__":
-    main()
+def describe(kind: str, rounds: int) -> str:
+    ours, theirs = compare(kind, rounds=rounds).values()
+    points = stream(kind, 200_000, 16)
+    errors = [squared_error(points, each.result.labels_) for each in (ours, theirs)]
+    counts = [len(each.result.subcluster_centers_) for each in (ours, theirs)]
+    return (
+        f"{kind:9}{ours.times_faster_than(theirs):5.1f}x: {ours.median:.3f} s against "
+        f"{theirs.median:.1f} s, {counts[0]:,} subclusters against {counts[1]:,}, "
+        f"{errors[0] / errors[1]:.3f} times the squared error"
+    )

@@ -1,8 +1,5 @@
-"""Durable inserts beside the in-memory Rust packages: python -m benchmarks.insert --help"""
+"""Durable inserts beside the in-memory Rust packages."""
 
-import argparse
-import itertools
-from collections.abc import Iterator, Sequence
 from typing import Any
 
 import betula_cluster
@@ -10,7 +7,7 @@ import betulars
 import numpy as np
 
 import birchdb
-from benchmarks.harness import STREAMS, Result, places, stream, take_turns
+from benchmarks.harness import Result, places, stream, take_turns
 from birchdb.compiled.threads import thread_count
 
 BUDGET = 5000
@@ -18,12 +15,12 @@ SHAPES = ((2_000_000, 2), (2_000_000, 16), (500_000, 128), (200_000, 384))
 SHARDED = "betula-cluster in shards"
 DTYPES = ("float64", "float32")
 _CAPACITY = 16  # Both peers are quicker with this than with their default of 32.
-_PAGES = {"branching": _CAPACITY, "leaf_cap": _CAPACITY}
+PAGES = {"branching": _CAPACITY, "leaf_cap": _CAPACITY}
 
 
 def _betula(budget: int = BUDGET) -> Any:
     """Its quickest kind of feature. `partial_fit` builds the tree and clusters nothing."""
-    return betula_cluster.Betula(feature="spherical", method="kmeans", max_leaves=budget, **_PAGES)
+    return betula_cluster.Betula(feature="spherical", method="kmeans", max_leaves=budget, **PAGES)
 
 
 def _sharded(points: np.ndarray) -> Any:
@@ -36,7 +33,7 @@ def _sharded(points: np.ndarray) -> Any:
         max_leaves=BUDGET,
         n_init=1,
         n_shards=thread_count(),
-        **_PAGES,
+        **PAGES,
     )
 
 
@@ -75,18 +72,6 @@ def bulk_insert(points: np.ndarray, work: str, url: str | None = None, rounds: i
     summarised = "betula-cluster" if name == SHARDED else name  # Shards give back only labels.
     ratio = error / _squared_error(summarised, timings[summarised].result)
     return Result(work, ours.median, name, peer.median, ours.times_faster_than(peer), ratio)
-
-
-def bulk_inserts(
-    url: str | None = None,
-    rounds: int = 3,
-    shapes: Sequence[tuple[int, int]] = SHAPES,
-    streams: Sequence[str] = STREAMS,
-    dtypes: Sequence[str] = DTYPES,
-) -> Iterator[Result]:
-    for (rows, features), kind, dtype in itertools.product(shapes, streams, dtypes):
-        work = f"{rows:,} x {features} {kind} {dtype}"
-        yield bulk_insert(stream(kind, rows, features, dtype), work, url, rounds)
 
 
 def _against_saving(work: str, ours: Any, theirs: Any, rounds: int) -> Result:
@@ -132,24 +117,3 @@ def one_row_insert(url: str | None = None, rounds: int = 101) -> Result:
                 lambda: peer.partial_fit(next(their_rows)).save(file),
                 rounds,
             )
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--url", help="a PostgreSQL database; new SQLite files by default")
-    parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--features", type=int, nargs="*", default=[shape[1] for shape in SHAPES])
-    parser.add_argument("--streams", nargs="+", choices=STREAMS, default=STREAMS)
-    parser.add_argument("--dtypes", nargs="+", choices=DTYPES, default=DTYPES)
-    parser.add_argument("--bulk-only", action="store_true")
-    args = parser.parse_args()
-    shapes = [shape for shape in SHAPES if shape[1] in args.features]
-    for result in bulk_inserts(args.url, args.rounds, shapes, args.streams, args.dtypes):
-        print(result, flush=True)
-    if not args.bulk_only:
-        print(open_and_insert(args.url), flush=True)
-        print(one_row_insert(args.url))
-
-
-if __name__ == "__main__":
-    main()

@@ -1,8 +1,5 @@
-"""Insert, cluster and predict, beside betula-cluster: python -m benchmarks.pipeline"""
+"""Insert, cluster and predict, beside betula-cluster."""
 
-import argparse
-import itertools
-from collections.abc import Iterator, Sequence
 from functools import partial
 
 import betula_cluster
@@ -10,8 +7,8 @@ import numpy as np
 
 import birchdb
 from benchmarks.estimator import squared_error
-from benchmarks.harness import STREAMS, Result, places, stream, take_turns
-from benchmarks.insert import BUDGET, DTYPES, SHAPES
+from benchmarks.harness import Result, places, take_turns
+from benchmarks.insert import BUDGET, PAGES
 
 K = 50
 
@@ -38,6 +35,7 @@ def pipeline(points: np.ndarray, work: str, url: str | None = None, rounds: int 
             feature="spherical",
             method="kmeans",
             max_leaves=BUDGET,
+            **PAGES,
         )
         ours(points[: 8 * BUDGET])  # Loads the compiled code.
         contestants = {
@@ -51,28 +49,3 @@ def pipeline(points: np.ndarray, work: str, url: str | None = None, rounds: int 
     name, peer = min(timings.items(), key=lambda item: item[1].median)
     ratio = squared_error(points, mine.result) / squared_error(points, peer.result)
     return Result(work, mine.median, name, peer.median, mine.times_faster_than(peer), ratio)
-
-
-def pipelines(
-    url: str | None = None,
-    rounds: int = 3,
-    streams: Sequence[str] = STREAMS,
-    dtypes: Sequence[str] = DTYPES,
-) -> Iterator[Result]:
-    for (rows, features), kind, dtype in itertools.product(SHAPES, streams, dtypes):
-        work = f"{rows:,} x {features} {kind} {dtype}"
-        yield pipeline(stream(kind, rows, features, dtype), work, url, rounds)
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--url", help="a PostgreSQL database; new SQLite files by default")
-    parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--streams", nargs="+", choices=STREAMS, default=STREAMS)
-    parser.add_argument("--dtypes", nargs="+", choices=DTYPES, default=DTYPES)
-    for result in pipelines(**vars(parser.parse_args())):
-        print(result, flush=True)
-
-
-if __name__ == "__main__":
-    main()

@@ -1,11 +1,11 @@
-"""Whole processes beside bare imports, and the first run ever: python -m benchmarks.startup"""
+"""Whole processes beside bare imports, and the first run ever."""
 
 import itertools
 import os
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import numpy as np
@@ -22,18 +22,17 @@ def _python(*arguments: object, **variables: str) -> Callable[[], str]:
     )
 
 
-def _compare(baseline: str, commands: dict[str, Callable[[], str]], rounds: int) -> None:
+def _compare(baseline: str, commands: dict[str, Callable[[], str]], rounds: int) -> Iterator[str]:
     timings = take_turns({baseline: _python("-c", baseline), **commands}, rounds)
     reference = timings.pop(baseline)
     for name, timing in timings.items():
-        print(
+        yield (
             f"{name:<28}{timing.median * 1e3:7.0f} ms, {reference.times_faster_than(timing):5.2f} "
-            f"times `{baseline}` ({reference.median * 1e3:.0f} ms) {timing.result.strip()}",
-            flush=True,
+            f"times `{baseline}` ({reference.median * 1e3:.0f} ms) {timing.result.strip()}"
         )
 
 
-def main() -> None:
+def comparisons() -> Iterator[str]:
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         file, database = folder / "small.csv", folder / "small.db"
@@ -44,7 +43,7 @@ def main() -> None:
             "--help": _python("-m", "birchdb", "--help"),
         }
         take_turns(light, 2)
-        _compare("import sqlalchemy, numpy", light, 15)
+        yield from _compare("import sqlalchemy, numpy", light, 15)
         numbers = itertools.count()
 
         def new_run(**variables: str) -> str:
@@ -55,8 +54,4 @@ def main() -> None:
             "first run, compiling": lambda: new_run(NUMBA_CACHE_DIR=tempfile.mkdtemp(dir=folder)),
             "run on a new database": new_run,
         }
-        _compare("import sklearn.cluster", heavy, 3)
-
-
-if __name__ == "__main__":
-    main()
+        yield from _compare("import sklearn.cluster", heavy, 3)
