@@ -50,7 +50,7 @@ def _one_of(*choices: str) -> Parser:
 
 
 def _names(value: Any) -> list[str]:
-    if not isinstance(value, str | list | tuple) and not hasattr(value, "tolist"):
+    if not isinstance(value, str | list | tuple) and not getattr(value, "ndim", 0):
         raise ValueError("column names")
     names = [str(name) for name in (value.split(",") if isinstance(value, str) else value)]
     if not names or not all(names):
@@ -69,10 +69,20 @@ def _duration(value: Any) -> float:
     return float(match[1]) * _SECONDS[match[2]]
 
 
+def _optional_names(value: Any) -> list[str] | None:
+    return None if isinstance(value, list | tuple) and not value else _names(value)
+
+
+def _boolean(value: Any) -> bool:
+    if value not in (True, False):
+        raise ValueError("True or False")
+    return bool(value)
+
+
 def _cluster_count(value: Any) -> int | str | list[int]:
     if isinstance(value, str) and value.lower() == "auto":
         return "auto"
-    if isinstance(value, range) and len(value):
+    if isinstance(value, range) and len(value) and value.step == 1:
         value = [value[0], value[-1]]
     if isinstance(value, str) and ".." in value:
         value = value.split("..")
@@ -97,7 +107,7 @@ def _option(parse: Parser, metavar: str, help: str) -> Any:
 
 
 def _flag(help: str) -> Any:
-    return _option(bool, "", help)
+    return _option(_boolean, "", help)
 
 
 @dataclass(frozen=True)
@@ -192,7 +202,9 @@ class ColumnOptions(Options):
 
     title = "Columns"
     columns: list[str] | None = _option(_names, "A,B", "The features (default: numeric columns).")
-    exclude: list[str] | None = _option(_names, "A,B", "Columns to leave out of the features.")
+    exclude: list[str] | None = _option(
+        _optional_names, "A,B", "Columns to leave out of the features."
+    )
     key: list[str] | None = _option(_names, "A,B", "Row identity (default: the primary key).")
     weight: str | None = _option(str, "COLUMN", "Row weights.")
 

@@ -22,7 +22,7 @@ def connect(
 
     `cache_mb` bounds each tree's page cache. Writers wait `lock_timeout` seconds for each other.
     """
-    if not cache_mb > 0:
+    if not (hasattr(cache_mb, "__float__") and cache_mb > 0):
         raise InvalidValueError(f"cache_mb must be above 0, not {cache_mb}")
     database_ = Database(Store(database, lock_timeout), cache_mb)
     try:

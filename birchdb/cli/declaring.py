@@ -10,7 +10,8 @@ import click
 import birchdb
 from birchdb.cli import terminal
 from birchdb.errors import InvalidValueError
-from birchdb.options import Options, parse_option
+from birchdb.methods.registry import find_method
+from birchdb.options import Options, parse_option, split_options
 
 if TYPE_CHECKING:
     from birchdb.api.database import Database
@@ -69,7 +70,7 @@ _GENERAL = (
     ),
     Option(
         "--cache-mb",
-        type=float,
+        type=click.FloatRange(min=0, min_open=True),
         default=256,
         metavar="MB",
         help="The page cache's size (default 256).",
@@ -83,6 +84,13 @@ def _from_field(option: Field[Any], title: str) -> Option:
     flags = ["-k", "--k"] if name == "k" else [f"--{name}" + f"/--no-{name}" * (name in _NEGATABLE)]
     kind = {"metavar": metavar} if metavar else {"is_flag": True}
     return Option(*flags, default=None, help=option.metadata["help"], title=title, **kind)
+
+
+def _require_usable(options: dict[str, Any], groups: list[type[Options]]) -> None:
+    """What is wrong whatever the database holds is wrong usage."""
+    split_options(options, *groups)
+    if options.get("method", "rock") != "rock":
+        find_method(options["method"])
 
 
 def verb(app: click.Group, *takes: click.Parameter | type[Options]) -> Callable[[Verb], Verb]:
@@ -102,8 +110,11 @@ def verb(app: click.Group, *takes: click.Parameter | type[Options]) -> Callable[
             **values: Any,
         ) -> None:
             typed = {name: value for name in declared if (value := values.pop(name)) is not None}
+            if values.get("source") and "table" in typed:
+                raise click.UsageError("give a file or --table, not both")
             try:
                 options = {name: parse_option(declared[name], typed[name]) for name in typed}
+                _require_usable(options, groups)
             except InvalidValueError as error:
                 raise click.UsageError(str(error)) from None
             with (

@@ -43,6 +43,9 @@ def ingested(report: Ingested) -> None:
 
 
 def labelled(report: Labelled) -> None:
+    if not report.labelled + report.skipped:
+        say("Labels:  no new rows; --relabel all renews the others")
+        return
     say(
         f"Labels:  {report.labelled:,} rows, {report.outliers:,} of them outliers; "
         f"{report.skipped:,} skipped"
@@ -73,7 +76,7 @@ def _run_lines(run: dict[str, Any], note: str) -> None:
     if quality:
         say(f"Quality: {', '.join(quality)}")
     events = [_event(link) for link in run["lineage"] if link["event"] != "continued"]
-    if events and run["run_id"] > 1:
+    if events and run["run_id"] > 1 and run["is_new"]:
         say(f"Changes: {_names(events)}")
 
 

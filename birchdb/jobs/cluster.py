@@ -16,7 +16,9 @@ from birchdb.jobs.labellers import NearestPrototype
 from birchdb.jobs.open_tree import Access, OpenTree
 from birchdb.jobs.requests import Asked
 from birchdb.methods.interface import Partition, Request, Summary
+from birchdb.methods.nearest import nearest
 from birchdb.methods.quality import measure
+from birchdb.methods.sums import sums_by_cluster
 from birchdb.progress import track
 from birchdb.store import bulk, page_reads, schema
 from birchdb.store.runs import RunRecord
@@ -36,13 +38,14 @@ class Leaves:
     factors: Floats
 
     def scaled(self, points: Floats) -> Floats:
-        return (points - self.origin) * self.factors
+        shifted = points - self.origin
+        shifted *= self.factors
+        return shifted
 
     def summary(self) -> Summary:
         features = self.features
-        return Summary(
-            features.n, self.scaled(features.mean), (features.ssd * self.factors**2).sum(axis=1)
-        )
+        ssd = np.einsum("ij,j->i", features.ssd, self.factors**2)
+        return Summary(features.n, self.scaled(features.mean), ssd)
 
 
 def draft_clusters(tree: OpenTree, asked: Asked) -> Draft:
@@ -190,7 +193,10 @@ def _draft(
 
 def _cores(features: Features, labels: Ints, is_outlier: Flags, k: int) -> Features:
     """Each cluster's CF without its outliers, which would drag its centre."""
-    return features.grouped(np.where(is_outlier, k, labels), k + 1)[:k]
+    members = np.where(is_outlier, -1, labels)
+    between = sums_by_cluster(features.mean, features.n, members, k)
+    within = sums_by_cluster(features.ssd, None, members, k).ls
+    return replace(between, ssd=between.ssd + within)
 
 
 def _add_replaced_weight(
@@ -199,8 +205,6 @@ def _add_replaced_weight(
     """Replaced rows leave no entry to follow, so a cluster in the same place inherits them."""
     if not before.clusters:
         return
-    from birchdb.methods.nearest import nearest
-
     heir, distance = nearest(leaves.scaled(before.field("center")), leaves.scaled(cores.mean))
     lost = before.field("n") - shared.sum(axis=1)
     gained = (cores.n - shared.sum(axis=0))[heir]

@@ -18,11 +18,12 @@ def scale_drift(access: Access) -> dict[str, float | None]:
         return {}
     total = page_reads.read_total(access.tx, access.tree_id, layout.width)
     drift: dict[str, float | None] = {}
-    for name, then, mean, now in zip(
-        layout.feature_names, head.scale_basis, total.mean[0], total.variance[0], strict=True
-    ):
-        if then and not 1 / _DRIFT <= (ratio := float(now / then) ** 0.5) <= _DRIFT:
-            drift[name] = ratio
+    columns = head.scale_basis, head.metric, total.mean[0], total.variance[0]
+    for name, then, weight, mean, now in zip(layout.feature_names, *columns, strict=True):
+        # The two differ where the scale left out a few freak values.
+        ratios = [float(now / then) ** 0.5, float(now * weight) ** 0.5] if then else [1]
+        if not any(1 / _DRIFT <= ratio <= _DRIFT for ratio in ratios):
+            drift[name] = ratios[0]
         elif not then and now**0.5 > _ROUNDING * abs(mean):
             drift[name] = None
     return drift

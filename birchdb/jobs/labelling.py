@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Protocol
@@ -12,6 +13,7 @@ from birchdb.jobs.open_tree import Access, OpenTree
 from birchdb.jobs.publish import Staged, publish
 from birchdb.results import Labelled
 from birchdb.store import marks, schema
+from birchdb.store.labels import Generation
 from birchdb.store.marks import KEYED_ROWS
 
 if TYPE_CHECKING:
@@ -21,20 +23,29 @@ if TYPE_CHECKING:
     from birchdb.jobs.labellers import Labeller, NearestPrototype
 
 # A run with other values for these answers another question, so earlier labels do not carry over.
-_QUESTION = ("method", "k", "distance_threshold", "clusterer", "theta", "assign", "neighbors")
+_QUESTION = (
+    "method",
+    "k",
+    "distance_threshold",
+    "seed",
+    "clusterer",
+    "theta",
+    "assign",
+    "neighbors",
+)
 
 
 class Rows(Protocol):
     """The rows to label."""
 
-    def is_labelled(self, access: Access, only_new: bool) -> bool:
+    def is_labelled(self, access: Access, renewal: Renewal) -> bool:
         """Whether the labels are known to be complete, without reading a row."""
 
     def sums(self, model: NearestPrototype) -> Features:
         """One pass of refinement over all the rows."""
 
     def stage(
-        self, labeller: Labeller, run_id: int, only_new: bool
+        self, labeller: Labeller, run_id: int, renewal: Renewal
     ) -> tuple[list[Staged], Labelled]: ...
 
 
@@ -48,7 +59,7 @@ class LocalRows:
     ingested: Outcome | None = None
     _coverages: dict[bool, Coverage] = field(default_factory=dict)
 
-    def is_labelled(self, access: Access, only_new: bool) -> bool:
+    def is_labelled(self, access: Access, renewal: Renewal) -> bool:
         content = self.ingested and self.ingested.content
         if self.found is None:
             source = KEYED_ROWS
@@ -60,7 +71,9 @@ class LocalRows:
             return False
         generations = access.labels.generations(source=source)
         by_this_run = [each.run_id == access.record.run_id for each in generations]
-        is_by_this_run = any(by_this_run) if only_new else all(by_this_run)
+        if source in renewal.superseded:
+            return False
+        is_by_this_run = any(by_this_run) if renewal.keeps else all(by_this_run)
         return bool(generations) and generations[-1].mark == mark and is_by_this_run
 
     def sums(self, model: NearestPrototype) -> Features:
@@ -69,11 +82,14 @@ class LocalRows:
         return sums_near_centres(model, self.tree.record.shape, self._coverage(False).batches())
 
     def stage(
-        self, labeller: Labeller, run_id: int, only_new: bool
+        self, labeller: Labeller, run_id: int, renewal: Renewal
     ) -> tuple[list[Staged], Labelled]:
         from birchdb.jobs.label import stage_labels
 
-        staged, report = stage_labels(self.tree, labeller, run_id, self._coverage(only_new))
+        coverage = self._coverage(renewal.keeps)
+        if not (coverage.replacing or renewal.only_new(coverage.source)):
+            coverage = self._coverage(False)
+        staged, report = stage_labels(self.tree, labeller, run_id, coverage)
         return [staged], report
 
     def _coverage(self, only_new: bool) -> Coverage:
@@ -89,8 +105,40 @@ class LocalRows:
         return self._coverages[only_new]
 
 
-def labels_only_new(tree: OpenTree, relabel: str | None) -> bool:
-    return (relabel or ("all" if tree.record.shape.tracks_rows else "new")) == "new"
+@dataclass(frozen=True)
+class Renewal:
+    """Which sources keep the labels that they have, so that only their new rows are labelled."""
+
+    keeps: bool
+    superseded: frozenset[str] = frozenset()
+
+    @classmethod
+    def of(cls, access: Access, draft: Draft | None, relabel: str | None) -> Renewal:
+        """Only a `relabel` given for this job keeps labels that the run has made meaningless."""
+        record = access.record
+        usual = record.source.get("relabel") or ("all" if record.shape.tracks_rows else "new")
+        if relabel or usual == "all":
+            return cls(relabel == "new")
+        run = draft.record if draft else access.published_run()
+        clusters = draft.clusters if draft else access.runs.rows(schema.clusters, run.run_id)
+        generations = access.labels.generations()
+        others = {
+            earlier["run_id"]
+            for run_id in {each.run_id for each in generations} - {run.run_id}
+            for earlier in access.runs.rows(schema.runs, run_id)
+            if earlier["factors"] != run.factors
+            or any(earlier["options"].get(name) != run.options.get(name) for name in _QUESTION)
+        }
+        outdated = {each.source for each in generations if each.run_id in others}
+        return cls(True, frozenset(outdated | _with_retired_ids(generations, clusters)))
+
+    def only_new(self, source: str) -> bool:
+        return self.keeps and source not in self.superseded
+
+
+def _with_retired_ids(generations: list[Generation], clusters: list[dict[str, Any]]) -> set[str]:
+    live = {"None", *(str(cluster["cluster_id"]) for cluster in clusters)}
+    return {each.source for each in generations if not live.issuperset(each.counts)}
 
 
 def label_and_publish(
@@ -102,18 +150,33 @@ def label_and_publish(
     if draft and passes:
         from birchdb.jobs.refine import refined
 
-        draft = refined(draft, rows.sums, passes)
+        if better := refined(tree, draft, rows.sums, passes):
+            draft, relabel = better, relabel or "all"
+        elif not draft.columns:  # Unrefined, it would only repeat the published run.
+            draft = None
     with tree.reading() as access:
         run = draft.record if draft else access.published_run()
         labeller = draft.labeller if draft else load_labeller(access, run)
-        last = max((each.run_id or 0 for each in access.labels.generations()), default=0)
-        is_superseded = any(
-            earlier["options"].get(name) != run.options.get(name)
-            for earlier in access.runs.rows(schema.runs, last)
-            for name in _QUESTION
-        )
-    if relabel is None and (is_superseded or passes):
-        relabel = "all"
-    staged, report = rows.stage(labeller, run.run_id, labels_only_new(tree, relabel))
+        renewal = Renewal.of(access, draft, relabel)
+    staged, report = rows.stage(labeller, run.run_id, renewal)
     publish(tree, draft, staged)
+    _name_other_sources(tree)
     return report
+
+
+def _name_other_sources(tree: OpenTree) -> None:
+    """A job labels one source, so say which others need it."""
+    with tree.reading() as access:
+        generations = access.labels.generations()
+        clusters = access.runs.rows(schema.clusters, access.record.run_id)
+        read = {mark.source for mark in marks.all_marks(access.tx, access.tree_id) if mark.path}
+    logger = logging.getLogger("birchdb")
+    if stale := sorted(_with_retired_ids(generations, clusters)):
+        logger.warning(f"labels of {_few(stale)} name retired clusters; label them again")
+    unlabelled = sorted(read - {KEYED_ROWS, *(each.source for each in generations)})
+    if unlabelled and not tree.record.policy.get("half_life"):
+        logger.info(f"no labels yet for {_few(unlabelled)}; `birchdb label` gives them")
+
+
+def _few(sources: list[str]) -> str:
+    return ", ".join(map(repr, sources[:3])) + f" and {len(sources) - 3} more" * (len(sources) > 3)

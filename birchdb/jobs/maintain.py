@@ -67,8 +67,8 @@ def recluster(tree: OpenTree) -> None:
         publish(tree, draft, None)
         return
     with ExitStack() as cleanup:
-        rows, relabel = LocalRows(tree, cleanup), tree.record.source.get("relabel")
-        label_and_publish(tree, rows, draft, relabel, asked.options.get("passes", 0))
+        rows = LocalRows(tree, cleanup)
+        label_and_publish(tree, rows, draft, None, asked.options.get("passes", 0))
 
 
 def _can_label(access: Access) -> bool:

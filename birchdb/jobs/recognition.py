@@ -7,6 +7,7 @@ from birchdb.errors import SourceError
 from birchdb.jobs.inputs import Input
 from birchdb.jobs.open_tree import Access
 from birchdb.jobs.reading import Reading
+from birchdb.sources.row_digests import Opening
 from birchdb.store import marks
 from birchdb.store.marks import Content, Mark
 
@@ -105,6 +106,27 @@ class Recognition:
         return self.known_source or (found.name if found.address else made_up)
 
     def mark(self) -> Mark:
+        mark = self._mark()
+        if not self._as_new and 0 < mark.rows_done < self._reading.n_rows:
+            self._require_new_tail(mark)
+        return mark
+
+    def _require_new_tail(self, mark: Mark) -> None:
+        """Sources that were counted one by one, and come back joined, only look like growth."""
+        others: dict[str | None, str] = {
+            each.opening: name for name, each in self._marks.items() if each.opening
+        }
+        others.pop(self._reading.opening, None)
+        tail = Opening()
+        if others and mark.rows_done >= self._reading.first_row:
+            tail.update(next(self._reading.batches(start=mark.rows_done)))
+        if tail.digest in others:
+            raise SourceError(
+                f"from row {mark.rows_done + 1:,}, {self._input.name} repeats the rows of "
+                f"{others[tail.digest]}, which are counted. If they are new, pass --as-new"
+            )
+
+    def _mark(self) -> Mark:
         found, opening = self._input, self._reading.opening
         path = found.name if found.address else None
         if source := self.known_source:

@@ -1,5 +1,6 @@
 """Phase 4's passes: moving a run's centres to the means of the rows nearest to them."""
 
+import logging
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 
@@ -11,7 +12,7 @@ from birchdb.errors import SourceError
 from birchdb.jobs.cluster import cluster_rows
 from birchdb.jobs.drafts import Draft
 from birchdb.jobs.labellers import NearestPrototype, load_labeller
-from birchdb.jobs.open_tree import Access
+from birchdb.jobs.open_tree import Access, OpenTree
 from birchdb.jobs.reading import only, usable
 from birchdb.jobs.requests import require_centres
 from birchdb.methods.identity import Link
@@ -22,6 +23,8 @@ from birchdb.progress import track
 from birchdb.sources.interface import Batch
 from birchdb.store import schema
 from birchdb.store.layout import Layout
+
+_NEARLY_ALL = 0.999
 
 
 def successor(access: Access) -> Draft:
@@ -35,7 +38,12 @@ def successor(access: Access) -> Draft:
     return Draft(record, run.run_id, load_labeller(access, run), clusters, links, scores)
 
 
-def refined(draft: Draft, sums_near: Callable[[NearestPrototype], Features], passes: int) -> Draft:
+def refined(
+    tree: OpenTree, draft: Draft, sums_near: Callable[[NearestPrototype], Features], passes: int
+) -> Draft | None:
+    """None where the source is not all of the tree, whose clusters it would then misdescribe."""
+    with tree.reading() as access:
+        whole, is_aged = access.size().n, access.record.policy.get("half_life")
     model = draft.labeller
     assert isinstance(model, NearestPrototype)
     by_id = {cluster["cluster_id"]: cluster["center"] for cluster in draft.clusters}
@@ -43,6 +51,11 @@ def refined(draft: Draft, sums_near: Callable[[NearestPrototype], Features], pas
     k = len(centers)
     with track("Refining the centres", passes + 1) as advance:
         sums = sums_near(model)
+        if is_aged or sums.n.sum() < _NEARLY_ALL * whole:
+            share = f"the source is only {sums.n.sum() / whole:.0%} of the tree"
+            why = "the tree's weights are aged" if is_aged else share
+            logging.getLogger("birchdb").warning(f"the centres were not refined, since {why}")
+            return None
         for _ in range(passes):
             moved = np.where(sums.n[:k, None] > 0, sums.mean[:k], centers)
             if np.array_equal(moved, centers):

@@ -76,8 +76,7 @@ def ask(
     if unused := new.keys() & _FOR_CATEGORIES.keys():
         raise InvalidValueError(f"{min(unused)} is for categorical trees, and this one is numeric")
     asked = Asked(options, clusterer)
-    if clusterer is not None or "clusterer" not in options:
-        asked.method.validate(**asked.size(None))
+    asked.method.validate(**asked.size(None))
     if options.get("passes"):
         require_centres(options["method"])
     return asked

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from birchdb.errors import InvalidValueError
 from birchdb.jobs.inputs import require
-from birchdb.jobs.labelling import Rows, label_and_publish, labels_only_new
+from birchdb.jobs.labelling import Renewal, Rows, label_and_publish
 from birchdb.jobs.open_tree import Access, OpenTree
 from birchdb.jobs.publish import describe_run, publish
 from birchdb.jobs.requests import Asked, ask
@@ -82,10 +82,10 @@ def cluster_and_label(
         passes = asked.options.get("passes", 0)
         if passes and rows is None:
             require(None, tree)
-        relabel = options.relabel or tree.record.source.get("relabel")
+        relabel = options.relabel
         with tree.reading() as access:
             is_current = _is_current(access, asked)
-            if is_current and rows and rows.is_labelled(access, labels_only_new(tree, relabel)):
+            if is_current and rows and rows.is_labelled(access, Renewal.of(access, None, relabel)):
                 rows = None
         draft = None if is_current else draft_run(tree, asked)
         labelled = None
@@ -93,7 +93,7 @@ def cluster_and_label(
             labelled = label_and_publish(tree, rows, draft, relabel, passes if draft else 0)
         else:
             publish(tree, draft, None)
-        if relabel != tree.record.source.get("relabel"):
+        if relabel and relabel != tree.record.source.get("relabel"):
             with tree.writing() as writer:
                 writer.amend(source={**writer.record.source, "relabel": relabel})
         return replace(latest(tree), is_new=not is_current, labelled=labelled)

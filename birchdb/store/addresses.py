@@ -14,6 +14,8 @@ _LIBPQ_SETTING = re.compile(r"(^|\s)(host|dbname|password)\s*=")
 
 def parse_address(target: str | os.PathLike[str] | URL) -> URL:
     """A SQLite URL with an absolute path, or a PostgreSQL URL for psycopg 3."""
+    if not isinstance(target, str | os.PathLike | URL):
+        raise InvalidValueError(f"a database is a path, URL or Engine, not {type(target).__name__}")
     url = target if isinstance(target, URL) else _as_url(os.fspath(target))
     backend = url.get_backend_name()
     if backend in ("postgresql", "postgres"):

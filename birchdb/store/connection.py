@@ -55,7 +55,7 @@ class Store:
     """A database. Nothing is opened or created until the first transaction."""
 
     def __init__(self, target: Target, lock_timeout: float = DEFAULT_LOCK_TIMEOUT) -> None:
-        if not lock_timeout >= 0:
+        if not (hasattr(lock_timeout, "__float__") and lock_timeout >= 0):
             raise InvalidValueError(f"lock_timeout must be 0 or more seconds, not {lock_timeout}")
         self.lock_timeout = min(lock_timeout, _LONGEST_WAIT_SECONDS)
         target = target if isinstance(target, Engine) else parse_address(target)

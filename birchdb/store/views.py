@@ -90,10 +90,13 @@ class _Queries:
                 WHERE g.{tree} AND g.is_visible AND l.generation = g.generation""",
         }
         if self._layout.tracks_rows:
-            queries["rows"] = f"""SELECT {self._key_fields("r")},
-                coalesce(f.entry_id, nullif(r.entry_id, -1)) AS entry_id
-                FROM birchdb_rows_{self._tree_id} r
-                LEFT JOIN birchdb_forwards f ON f.{tree} AND f.old_id = r.entry_id"""
+            keys, rows = self._key_fields("r"), f"birchdb_rows_{self._tree_id} r"
+            moved = f"f.{tree} AND f.old_id = r.entry_id"
+            # In three parts, so that asking for one entry's rows can use the indexes.
+            queries["rows"] = f"""SELECT {keys}, r.entry_id FROM {rows} WHERE r.entry_id >= 0
+                    AND NOT EXISTS (SELECT 1 FROM birchdb_forwards f WHERE {moved})
+                UNION ALL SELECT {keys}, f.entry_id FROM birchdb_forwards f JOIN {rows} ON {moved}
+                UNION ALL SELECT {keys}, nullif(r.entry_id, -1) FROM {rows} WHERE r.entry_id < 0"""
         return queries
 
     def _key_fields(self, alias: str) -> str:

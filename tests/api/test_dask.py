@@ -186,3 +186,11 @@ def test_counted_rows_in_other_partitions_are_refused(db, rows_each):
     with pytest.raises(birchdb.SourceError, match="other partitions"):
         db.ingest("t", da.from_array(points, (rows_each, 2)))
     assert db.tree("t").n == 2000
+
+
+def test_counted_partitions_read_as_one_source_are_refused(db, tmp_path):
+    folder = write_parts(tmp_path / "parts", blobs(360), 3)
+    db.ingest("t", folder, scheduler="local")
+    with pytest.raises(birchdb.SourceError, match="repeats the rows of"):
+        db.ingest("t", folder.rename(tmp_path / "moved"))
+    assert db.ingest("t", tmp_path / "moved", scheduler="local").added == 0

@@ -186,3 +186,45 @@ def test_a_notebook_shows_a_run_as_a_table_of_text(db):
     run = db.run("t", pd.DataFrame({"<script>": [1.5, 1.5, 9.0]}), k=2)
     assert repr(run) == "<Run 1: 2 clusters of 3 rows by kmeans>"
     assert "<td>&lt;script&gt;</td></tr><tr><td>0</td><td>2</td><td>1.5</td>" in run._repr_html_()
+
+
+def dead_labels(url):
+    live = "SELECT cluster_id FROM t_clusters"
+    return scalar(url, f"SELECT count(*) FROM t_labels WHERE cluster_id NOT IN ({live})")
+
+
+def test_passes_on_a_part_of_the_tree_leave_its_clusters_whole(db, tmp_path, caplog):
+    db.run("t", save_csv(tmp_path / "jan.csv", blobs(600)[0]), k=10, passes=2)
+    few = save_csv(tmp_path / "few.csv", blobs(25, seed=1)[0])
+    assert db.run("t", few).sizes.sum() == 625
+    assert db.tree("t").label(few, passes=1).run_id == 2
+    assert caplog.text.count("not refined") == 2
+
+
+def test_labels_of_retired_clusters_are_renewed_source_by_source(
+    db, database_url, tmp_path, caplog
+):
+    files = [save_csv(tmp_path / f"{seed}.csv", blobs(300, seed)[0]) for seed in (0, 1)]
+    for file in files:
+        db.run("t", file, k=10, method="ward", relabel="new")
+    tree = db.tree("t")
+    tree.cut(2)
+    tree.cut(10)
+    assert tree.run().labelled.labelled == 300
+    assert dead_labels(database_url) > 0
+    assert "0.csv' name retired clusters" in caplog.text
+    assert tree.label(files[0]).labelled == 300
+    assert dead_labels(database_url) == 0
+
+
+@pytest.mark.parametrize(("count", "typos"), [(60, 1), (600, 5)])
+def test_a_few_typos_do_not_freeze_into_the_scale(db, count, typos):
+    points, truth = blobs(count)
+    frame = pd.DataFrame(points, columns=["a", "b"]).reset_index()
+    wrong = frame.copy()
+    wrong.loc[: typos - 1, "a"] = 1e12
+    db.run("t", wrong, key="index", k=10)
+    db.run("t", frame)
+    assert same_partition(db.tree("t").predict(points), truth)
+    assert db.tree("t").maintain().scale_drift == {}
+    assert json.loads(json.dumps(db.tree("t").last_run.to_dict()))["k"] == 10

@@ -10,6 +10,7 @@ import numpy as np
 from birchdb.cf.features import Features
 from birchdb.jobs.label_sources import rules_for
 from birchdb.jobs.labellers import Labeller, Labels, NearestPrototype
+from birchdb.jobs.labelling import Renewal
 from birchdb.jobs.open_tree import Access, OpenTree
 from birchdb.jobs.partitioned.errands import Errand, label_rows
 from birchdb.jobs.partitioned.ledger import Ledger
@@ -25,7 +26,7 @@ class PartitionRows:
     tree: OpenTree
     workers: Workers
 
-    def is_labelled(self, access: Access, only_new: bool) -> bool:
+    def is_labelled(self, access: Access, renewal: Renewal) -> bool:
         return False  # Only the workers can tell.
 
     def sums(self, model: NearestPrototype) -> Features:
@@ -46,14 +47,13 @@ class PartitionRows:
             yield identity | dict(zip(LABEL_FIELDS, [*answers, run_id], strict=True))
 
     def stage(
-        self, labeller: Labeller, run_id: int, only_new: bool
+        self, labeller: Labeller, run_id: int, renewal: Renewal
     ) -> tuple[list[Staged], Labelled]:
         tree, name = self.tree, self.workers.source.input.name
         with tree.reading() as access:
             ledger = Ledger.read(access)
-            last = (
-                {each.source: each.mark for each in access.labels.generations()} if only_new else {}
-            )
+            kept = (each for each in access.labels.generations() if renewal.only_new(each.source))
+            last = {each.source: each.mark for each in kept}
         done = [
             each
             for each in ledger.contents
