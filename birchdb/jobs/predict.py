@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from birchdb.arrays import Ints
+from birchdb.compiled.threads import map_ranges
 from birchdb.jobs.inputs import Input
 from birchdb.jobs.label import label_batch
 from birchdb.jobs.label_sources import rules_for, selection_for
@@ -15,12 +16,15 @@ from birchdb.jobs.labellers import Labeller, NearestPrototype, load_labeller
 from birchdb.jobs.open_tree import OpenTree
 from birchdb.jobs.plan import has_columns, is_bare_matrix
 from birchdb.jobs.reading import Reading
+from birchdb.methods.nearest import rows_per_task
 from birchdb.sources.interface import Batch
 from birchdb.sources.opening import as_matrix
 from birchdb.store.layout import LABEL_FIELDS
 
 # Past this, or at NaN, the full reader takes over: it skips, fills or says what is wrong.
 _SUSPECT_DISTANCE = 1e50
+_NARROW = 16
+_LEAST_PIECE = 4096  # Rows enough to pay for preparing the model again.
 
 
 @dataclass
@@ -46,9 +50,19 @@ class Predictor:
         if not is_bare_matrix(self.tree.record.shape, data):
             return None
         assert isinstance(labeller, NearestPrototype)
-        index, distances = labeller.nearest(as_matrix(data))
-        is_plain = distances.max(initial=0) < _SUSPECT_DISTANCE
-        return labeller.ids_of(index) if is_plain else None
+        points = as_matrix(data)
+        ids = np.empty(len(points), np.int64)
+
+        def is_plain(start: int, stop: int) -> bool:
+            index, distances = labeller.nearest(points[start:stop])
+            ids[start:stop] = labeller.ids_of(index)
+            return bool(distances.max() < _SUSPECT_DISTANCE)
+
+        # In pieces, what is only needed in passing stays in the processor's cache.
+        piece = rows_per_task(*labeller.prototypes.shape)
+        if points.shape[1] > _NARROW or piece < _LEAST_PIECE:
+            piece = max(len(points), 1)
+        return ids if all(map_ranges(is_plain, len(points), piece)) else None
 
     def columns(self, found: Input, *, keys: bool = True) -> Iterator[dict[str, Any]]:
         """The columns of TREE_labels, in at least one part.

@@ -92,8 +92,13 @@ def search(
             found.runner_up[start:stop],
         )
 
-    map_ranges(work, total, BLOCK_ROWS * (1 + _CHUNK_PRODUCTS // ((count + 48) * (width + 8) * 8)))
+    map_ranges(work, total, rows_per_task(count, width))
     return found
+
+
+def rows_per_task(prototypes: int, width: int) -> int:
+    """Up to this many rows are searched in the calling thread."""
+    return BLOCK_ROWS * (1 + _CHUNK_PRODUCTS // ((prototypes + 48) * (width + 8) * 8))
 
 
 def kernel_input(values: NDArray[Any], dtype: type | None = None) -> NDArray[Any]:

@@ -22,7 +22,13 @@ from birchdb.store.transaction import Transaction
 Result = TypeVar("Result")
 
 # EXTRA is FULL on a WAL file. On a host's file it also makes the journal's removal durable.
-_PRAGMAS = ("synchronous=EXTRA", "fullfsync=ON", "cache_size=-16384", "journal_size_limit=67108864")
+_PRAGMAS = (
+    "synchronous=EXTRA",
+    "fullfsync=ON",
+    "cache_size=-16384",
+    "journal_size_limit=67108864",
+    "wal_autocheckpoint=2000",  # A wide tree fits in the log, so one checkpoint serves two commits.
+)
 # After any other failure of a commit, its last frame may be in the log or not.
 _NOT_COMMITTED = ("SQLITE_BUSY", "SQLITE_FULL", "SQLITE_IOERR_WRITE", "SQLITE_ERROR")
 _PAGE_BYTES = 32_768  # Wide entries are written three times as fast as in pages of 4,096.
