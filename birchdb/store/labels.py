@@ -72,14 +72,23 @@ class LabelStore:
         self._save(replace(staged, counts=dict(Counter(staged.counts) + Counter(added))))
         table = tree_tables.labels_table(self._tree_id, self._layout)
         identity = dict(zip(self._layout.key_columns or ["row_number"], keys, strict=True))
-        answer = {"cluster_id": cluster_ids, "distance": distances, "is_outlier": is_outlier}
+        # SQLite's cost is in the values bound, so a few outliers are cheaper to flag afterwards.
+        flags_later = not self._tx.is_postgres and is_outlier.sum() < len(is_outlier) / 100
+        flags = 0 if flags_later else is_outlier
+        answer = {"cluster_id": cluster_ids, "distance": distances, "is_outlier": flags}
         skipped = cluster_ids < 0
         parts: list[Any] = [(identity | answer, slice(None))]
         if skipped.any():
             parts = [(identity | answer, ~skipped), (identity, skipped)]
         for columns, rows in parts:
-            chosen = {name: values[rows] for name, values in columns.items()}
+            chosen = {name: v if isinstance(v, int) else v[rows] for name, v in columns.items()}
             bulk.insert_chunks(self._tx, table, in_slices({"generation": generation, **chosen}))
+        if flags_later and is_outlier.any():
+            condition, parameters = among(
+                self._tx, list(identity), [key[is_outlier] for key in keys]
+            )
+            flag = f"UPDATE {self._name} SET is_outlier = 1 WHERE generation = ? AND {condition}"
+            self._tx.sql(flag, [generation, *parameters])
 
     def show(
         self, number: int, run_id: int, mark: dict[str, Any], *, replacing: bool, may_overlap: bool
