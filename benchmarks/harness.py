@@ -5,7 +5,7 @@ import tempfile
 import time
 import uuid
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -98,3 +98,19 @@ def places(url: str | None) -> Iterator[tuple[Any, Path]]:
             for name in used if url else ():
                 with birchdb.connect(url) as db:
                     db.tree(name).drop()
+
+
+class NewTrees(ExitStack):
+    """An empty tree for each round. The last one is removed first, as a peer's result is."""
+
+    def __init__(self, url: str | None, **options: Any) -> None:
+        super().__init__()
+        self._url, self._options = url, options
+        self.renew()
+
+    def renew(self) -> None:
+        self.close()
+        address, name = self.enter_context(places(self._url))[0]()
+        self.current = self.enter_context(birchdb.connect(address)).create_tree(
+            name, **self._options
+        )

@@ -7,7 +7,7 @@ import betulars
 import numpy as np
 
 import birchdb
-from benchmarks.harness import Result, places, stream, take_turns
+from benchmarks.harness import NewTrees, Result, places, stream, take_turns
 from birchdb.compiled.threads import thread_count
 
 BUDGET = 5000
@@ -44,29 +44,22 @@ def _squared_error(name: str, model: Any) -> float:
 
 
 def bulk_insert(points: np.ndarray, work: str, url: str | None = None, rounds: int = 3) -> Result:
-    """Insert and commit into a new tree. The database is made before the clock starts."""
+    """Insert and commit into a new tree."""
     as_float64 = points.astype(np.float64, copy=False)  # All that betulars takes.
-    with places(url) as (place, _):
-        addresses = [place() for _ in range(rounds + 1)]
-        databases = [birchdb.connect(address) for address, _ in addresses]
-        trees = [
-            db.create_tree(name, max_entries=BUDGET)
-            for db, (_, name) in zip(databases, addresses, strict=True)
-        ]
-        trees[0].insert(points[: 8 * BUDGET])  # Loads the compiled code.
-        unused = iter(trees[1:])
+    with NewTrees(url, max_entries=BUDGET) as trees:
+        trees.current.insert(points[: 8 * BUDGET])  # Loads the compiled code.
         timings = take_turns(
             {
-                "birchdb": lambda: next(unused).insert(points),
                 "betulars": lambda: betulars.Betula(as_float64, _CAPACITY, maxleaves=BUDGET),
                 "betula-cluster": lambda: _betula().partial_fit(points),
                 SHARDED: lambda: _sharded(points),
+                "set-up": trees.renew,
+                "birchdb": lambda: trees.current.insert(points),
             },
             rounds,
         )
-        error = trees[-1].entries().ssd.sum()
-        for db in databases:
-            db.close()
+        error = trees.current.entries().ssd.sum()
+    del timings["set-up"]
     ours = timings.pop("birchdb")
     name, peer = min(timings.items(), key=lambda item: item[1].median)
     summarised = "betula-cluster" if name == SHARDED else name  # Shards give back only labels.

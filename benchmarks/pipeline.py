@@ -5,9 +5,8 @@ from functools import partial
 import betula_cluster
 import numpy as np
 
-import birchdb
 from benchmarks.estimator import squared_error
-from benchmarks.harness import Result, places, take_turns
+from benchmarks.harness import NewTrees, Result, take_turns
 from benchmarks.insert import BUDGET, PAGES
 
 K = 50
@@ -15,15 +14,10 @@ K = 50
 
 def pipeline(points: np.ndarray, work: str, url: str | None = None, rounds: int = 3) -> Result:
     """The peer runs on one core and on all, and the quicker of the two counts."""
-    with places(url) as (place, _):
-        databases = [
-            (birchdb.connect(address), name)
-            for address, name in (place() for _ in range(rounds + 1))
-        ]
-        trees = iter([db.create_tree(name, max_entries=BUDGET) for db, name in databases])
+    with NewTrees(url, max_entries=BUDGET) as trees:
 
         def ours(rows: np.ndarray = points) -> np.ndarray:
-            tree = next(trees)
+            tree = trees.current
             tree.insert(rows)
             tree.cluster(K)
             return tree.predict(rows)
@@ -42,9 +36,8 @@ def pipeline(points: np.ndarray, work: str, url: str | None = None, rounds: int 
             "betula-cluster": theirs,
             "betula-cluster, 2 shards": partial(theirs, n_shards=2),
         }
-        timings = take_turns({"birchdb": ours, **contestants}, rounds)
-        for db, _ in databases:
-            db.close()
+        timings = take_turns({**contestants, "set-up": trees.renew, "birchdb": ours}, rounds)
+    del timings["set-up"]
     mine = timings.pop("birchdb")
     name, peer = min(timings.items(), key=lambda item: item[1].median)
     ratio = squared_error(points, mine.result) / squared_error(points, peer.result)

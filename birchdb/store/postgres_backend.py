@@ -10,6 +10,7 @@ from sqlalchemy import URL, Engine, NullPool, SingletonThreadPool, StaticPool, c
 
 from birchdb.errors import InvalidValueError, StorageError, import_extra
 from birchdb.store.backend import Backend, Lease, Purpose, backends, first_line
+from birchdb.store.json_values import ENGINE_OPTIONS
 from birchdb.store.transaction import Transaction
 
 # With these, a server that has vanished is noticed within a minute.
@@ -51,7 +52,7 @@ class PostgresBackend(Backend):
             return
         import_extra("psycopg", "postgres")
         defaults = {k: v for k, v in _CONNECTION_DEFAULTS.items() if k not in target.query}
-        engine = create_engine(target, poolclass=NullPool, connect_args=defaults)
+        engine = create_engine(target, poolclass=NullPool, connect_args=defaults, **ENGINE_OPTIONS)
         super().__init__(engine, address, is_borrowed=False)
 
     def begin(self, tx: Transaction, purpose: Purpose, timeout: float) -> None:

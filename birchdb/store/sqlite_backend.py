@@ -17,6 +17,7 @@ from sqlalchemy.exc import DBAPIError
 
 from birchdb.errors import ConflictError, NotFoundError, StorageError
 from birchdb.store.backend import Backend, Lease, Purpose, backends
+from birchdb.store.json_values import ENGINE_OPTIONS
 from birchdb.store.transaction import Transaction
 
 Result = TypeVar("Result")
@@ -208,7 +209,9 @@ class OwnSQLiteBackend(SQLiteBackend):
             path = os.path.join(folder, "memory.db")
         self.path = path
         self.file = _File(path)
-        engine = create_engine("sqlite://", creator=self.file.open, poolclass=NullPool)
+        engine = create_engine(
+            "sqlite://", creator=self.file.open, poolclass=NullPool, **ENGINE_OPTIONS
+        )
         super().__init__(engine, address, is_borrowed=False)
 
     def create(self, timeout: float) -> None:

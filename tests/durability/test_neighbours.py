@@ -177,11 +177,11 @@ def test_tree_names_that_clash_are_refused_by_name(db):
 @pytest.mark.parametrize(
     "address",
     [
-        "postgresql://ann:hun@ter2@{host}/shop",
-        "postgresql://ann:a@hun?ter2@{host}/shop",
-        "postgresql://ann:hunter2@{host}x/shop",
-        "postgresql:/ann:hunter2@{host}/shop",
-        "mysql://ann:hunter2@{host}/shop",
+        "postgresql://user:hun@ter2@{host}/shop",
+        "postgresql://user:a@hun?ter2@{host}/shop",
+        "postgresql://user:hunter2@{host}x/shop",
+        "postgresql:/user:hunter2@{host}/shop",
+        "mysql://user:hunter2@{host}/shop",
         "host={host} password=hunter2",
     ],
 )

@@ -311,6 +311,6 @@ def test_an_unreachable_server():
     with socket.socket() as closed:
         closed.bind(("127.0.0.1", 0))  # Ours, and not listening.
         port = closed.getsockname()[1]
-        result = command("info", f"postgresql://ann:hunter2@127.0.0.1:{port}/shop")
-    require_refusal(result, f"ann@127.0.0.1:{port}", "refused")
+        result = command("info", f"postgresql://user:hunter2@127.0.0.1:{port}/shop")
+    require_refusal(result, f"user@127.0.0.1:{port}", "refused")
     assert "hunter2" not in result.err

@@ -238,9 +238,9 @@ def test_an_engine_is_shared_by_clones_and_pickled_as_its_address(tmp_path):
 @pytest.mark.parametrize(
     "url",
     [
-        "postgresql://ann:hunter2@db.invalid/shop",
+        "postgresql://user:hunter2@db.invalid/shop",
         "postgresql://db.invalid/shop?password=hunter2",
-        "postgresql://ann:hunter2@x@db.invalid/shop",
+        "postgresql://user:hunter2@x@db.invalid/shop",
         make_url("postgresql://db.invalid/shop?password=hunter2"),
     ],
 )

@@ -128,10 +128,10 @@ def test_a_postgres_backup_restores(postgres_server_url, tmp_path):
 @pytest.mark.parametrize(
     "address",
     [
-        "postgresql://ann:{0}@{1}/absent",
-        "postgresql://ann@{1}/absent?password={0}",
-        "postgresql://ann:oops@{0}@{1}/absent",
-        "postgres:/ann:{0}@{1}/absent",
+        "postgresql://user:{0}@{1}/absent",
+        "postgresql://user@{1}/absent?password={0}",
+        "postgresql://user:oops@{0}@{1}/absent",
+        "postgres:/user:{0}@{1}/absent",
         "host={1} password={0}",
     ],
 )
