@@ -1,4 +1,4 @@
-"""The default clusters' quality beside the peers': python benchmarks/quality.py [DATA_FOLDER]
+"""The default clusters' quality beside the peers': python -m benchmarks.quality [DATA_FOLDER]
 
 DATA_FOLDER holds NAME.csv.gz for each named set, with a header and the true class last.
 Without it, only the generated sets are run.
@@ -12,11 +12,11 @@ from pathlib import Path
 
 import betula_cluster
 import numpy as np
-from harness import take_turns
 from sklearn.cluster import AgglomerativeClustering, Birch, KMeans
 from sklearn.metrics import adjusted_rand_score
 
 import birchdb
+from benchmarks.harness import take_turns
 from birchdb.cf.features import Features
 from birchdb.methods import kmeans
 from birchdb.methods.interface import Request, Summary

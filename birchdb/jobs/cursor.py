@@ -115,6 +115,7 @@ class Follower:
     def new_rows(self, most: int | None = None) -> Iterator[Batch]:
         """`most` is the largest batch wanted."""
         table, column, top = self._table, self._column, self._state.top
+        table.prefer_indexes()
         if table.has_null(column):
             raise SourceError(f"the cursor {column!r} is null in some rows of {self._source.name}")
         if top is not None:

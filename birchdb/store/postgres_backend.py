@@ -61,7 +61,8 @@ class PostgresBackend(Backend):
         facts = tx.connection.info
         if purpose is Purpose.WRITE and "birchdb_server_life" not in facts:
             facts["birchdb_server_life"] = tx.scalar(_SERVER_LIFE)
-        wait = f"SET LOCAL lock_timeout = {max(int(timeout * 1000), 1)}"
+        # Compiling a plan takes longer than any of birchdb's queries gains by it.
+        wait = f"SET LOCAL lock_timeout = {max(int(timeout * 1000), 1)}; SET LOCAL jit = off"
         cursor = tx.new_cursor().execute(_BEGIN[purpose].format(wait=wait), prepare=False)
         if purpose is Purpose.WRITE:
             while cursor.nextset():

@@ -231,6 +231,11 @@ class SourceTable:
     def any_value(self, name: str) -> Any:
         return self.tx.scalar(f"SELECT s.{quote(name)} FROM {self._relation} s LIMIT 1")
 
+    def prefer_indexes(self) -> None:
+        """Until it has statistics on a table, PostgreSQL would scan all of it for a few rows."""
+        if self.tx.is_postgres:
+            self.tx.sql("SET LOCAL enable_seqscan = off")
+
     def has_null(self, name: str) -> bool:
         query = f"SELECT 1 FROM {self._relation} s WHERE s.{quote(name)} IS NULL LIMIT 1"
         return bool(self.tx.scalar(query))

@@ -140,19 +140,17 @@ class _Queries:
         return self._from_json(column, position, "")
 
     def _entries(self) -> str:
-        assigned = f"""LEFT JOIN birchdb_assignments a ON a.tree_id = e.tree_id
-            AND a.run_id = {self._latest_run} AND a.entry_id = e.entry_id
-            WHERE e.tree_id = {self._tree_id}"""
+        # As a join, it would take PostgreSQL quadratic time until the tables are analysed.
+        cluster = f"""(SELECT a.cluster_id FROM birchdb_assignments a
+            WHERE a.tree_id = {self._tree_id} AND a.run_id = {self._latest_run}
+                AND a.entry_id = e.entry_id) AS cluster_id"""
+        of_tree = f"WHERE e.tree_id = {self._tree_id}"
         if not self._layout.is_numeric:
-            return (
-                f"SELECT e.entry_id, a.cluster_id, e.n, e.items FROM birchdb_samples e {assigned}"
-            )
-        fields = ["e.entry_id, e.node_id, a.cluster_id, e.n, e.radius, e.diameter"]
+            return f"SELECT e.entry_id, {cluster}, e.n, e.items FROM birchdb_samples e {of_tree}"
+        fields = [f"e.entry_id, e.node_id, {cluster}, e.n, e.radius, e.diameter"]
         for position, name in enumerate(self._layout.fields):
             fields += [
                 f"{self._element('e.mean', position)} AS {quote(f'{name}_mean')}",
                 f"{self._element('e.ssd', position)} / e.n AS {quote(f'{name}_var')}",
             ]
-        return (
-            f"SELECT {', '.join(fields)} FROM birchdb_entries e {assigned} AND e.child_id IS NULL"
-        )
+        return f"SELECT {', '.join(fields)} FROM birchdb_entries e {of_tree} AND e.child_id IS NULL"
