@@ -12,8 +12,9 @@ from birchdb.store import schema
 from birchdb.store.transaction import Transaction
 from birchdb.tree.values import damage
 
-_FORWARDED = """birchdb_assignments a
-    LEFT JOIN birchdb_forwards f ON f.tree_id = a.tree_id AND f.old_id = a.entry_id"""
+# Look-ups rather than joins, which take PostgreSQL quadratic time until it has statistics.
+_FORWARDED_ENTRY = """coalesce((SELECT f.entry_id FROM birchdb_forwards f
+    WHERE f.tree_id = a.tree_id AND f.old_id = a.entry_id), a.entry_id)"""
 
 
 @dataclass(frozen=True)
@@ -71,8 +72,8 @@ class RunStore:
 
     def members(self, run_id: int, *, forwarded: bool) -> Iterator[list[tuple[int, int, float]]]:
         """Each entry of a run's clusters, or the one that now holds it, with cluster and weight."""
-        entry = "coalesce(f.entry_id, a.entry_id)" if forwarded else "a.entry_id"
-        query = f"""SELECT {entry}, a.cluster_id, a.n FROM {_FORWARDED}
+        entry = _FORWARDED_ENTRY if forwarded else "a.entry_id"
+        query = f"""SELECT {entry}, a.cluster_id, a.n FROM birchdb_assignments a
             WHERE a.tree_id = ? AND a.run_id = ? AND NOT a.is_outlier AND a.cluster_id IN (
                 SELECT cluster_id FROM birchdb_clusters WHERE tree_id = ? AND run_id = ?
             ) ORDER BY a.entry_id"""
@@ -80,7 +81,7 @@ class RunStore:
 
     def outlier_entries(self, run_id: int) -> list[int]:
         """The entries that now hold the run's outliers."""
-        query = f"""SELECT coalesce(f.entry_id, a.entry_id) FROM {_FORWARDED}
+        query = f"""SELECT {_FORWARDED_ENTRY} FROM birchdb_assignments a
             WHERE a.tree_id = ? AND a.run_id = ? AND a.is_outlier"""
         return [row[0] for row in self._tx.sql(query, [self._tree_id, run_id])]
 
@@ -105,7 +106,7 @@ class RunStore:
         query = f"""SELECT sum(abs(change)) FROM (SELECT sum(n) AS change FROM (
                 SELECT entry_id, n FROM {live} tree_id = ?
                 UNION ALL
-                SELECT coalesce(f.entry_id, a.entry_id), -a.n FROM {_FORWARDED}
+                SELECT {_FORWARDED_ENTRY}, -a.n FROM birchdb_assignments a
                 WHERE a.tree_id = ? AND a.run_id = ?
             ) AS both_times GROUP BY entry_id) AS changes"""
         moved = self._tx.scalar(query, [self._tree_id, self._tree_id, run_id])
@@ -155,7 +156,8 @@ class RunStore:
 
     def delete_spent_forwards(self) -> None:
         """Once no keyed row needs them, only the latest run's entries need forwarding."""
-        statement = """DELETE FROM birchdb_forwards WHERE tree_id = ? AND NOT EXISTS (
-            SELECT 1 FROM birchdb_assignments a JOIN birchdb_trees t USING (tree_id, run_id)
-            WHERE a.tree_id = birchdb_forwards.tree_id AND a.entry_id = birchdb_forwards.old_id)"""
-        self._tx.sql(statement, [self._tree_id])
+        statement = """DELETE FROM birchdb_forwards WHERE tree_id = ? AND (
+            SELECT 1 FROM birchdb_assignments a
+            WHERE a.tree_id = birchdb_forwards.tree_id AND a.entry_id = birchdb_forwards.old_id
+                AND a.run_id = (SELECT run_id FROM birchdb_trees WHERE tree_id = ?)) IS NULL"""
+        self._tx.sql(statement, [self._tree_id, self._tree_id])
