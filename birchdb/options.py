@@ -231,6 +231,10 @@ class IngestOptions(Options):
     batch_size: int | None = _option(_whole(1), "N", "Rows per commit.")
     as_new: bool | None = _flag("Count a rewritten file's rows as new ones.")
 
+    @property
+    def missing_limit(self) -> float:
+        return 0.2 if self.max_missing is None else self.max_missing
+
 
 @dataclass(frozen=True)
 class CutOptions(Options):

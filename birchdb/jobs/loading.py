@@ -78,8 +78,7 @@ class Load:
         self.tally(writer, added=added, skipped=skipped)
 
     def require_enough_values(self, source_rows: int, earlier: int = 0) -> None:
-        limit = self.options.max_missing
-        self.reading.require_enough_values(0.2 if limit is None else limit, source_rows, earlier)
+        self.reading.require_enough_values(self.options.missing_limit, source_rows, earlier)
         self.report.missing = self.reading.missing_counts
 
 

@@ -119,7 +119,7 @@ class PartitionIngest:
         report.skipped += visit.content.n_rows - visit.start - added
         for name, count in visit.missing.items():
             report.missing[name] = report.missing.get(name, 0) + count
-        limit = 0.2 if self.options.max_missing is None else self.options.max_missing
+        limit = self.options.missing_limit
         if visit.missing and report.skipped > limit * rows_met:
             raise SourceError(
                 f"{report.skipped:,} of the first {rows_met:,} rows of {report.source} miss a "
