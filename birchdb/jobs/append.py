@@ -15,6 +15,8 @@ from birchdb.store import marks
 from birchdb.store.marks import Content, Mark
 from birchdb.store.rows import cells_from_json
 
+_SMALL_BUDGET = 20_000
+
 
 class Append:
     """First `read`, while the source is open; then `apply`."""
@@ -42,7 +44,15 @@ class Append:
                 while mark.rows_done < n_rows:
                     with begin() as writer:
                         mark = self._add_more(writer, content)
-                    advance(load.rows_per_commit)
+                    advance(self._rows_per_commit)
+
+    @property
+    def _rows_per_commit(self) -> int:
+        """More where they are quick to add, so that the writer lock is still held briefly."""
+        load = self._load
+        budget = load.plan.settings.max_entries
+        is_quick = load.plan.layout.is_numeric and budget and budget <= _SMALL_BUDGET
+        return load.rows_per_commit * (4 if is_quick and not load.options.batch_size else 1)
 
     def _rehearse(self) -> None:
         load, start = self._load, 0
@@ -89,7 +99,7 @@ class Append:
         """From the stored mark, since another job on the same source may have moved it."""
         load, tx, tree_id = self._load, writer.tx, writer.tree_id
         mark = marks.find_mark(tx, tree_id, content.source)
-        stop = min(mark.rows_done + load.rows_per_commit, content.n_rows)
+        stop = min(mark.rows_done + self._rows_per_commit, content.n_rows)
         if stop <= mark.rows_done:
             return mark
         ends_in_half_row = stop == content.n_rows and content.open_end

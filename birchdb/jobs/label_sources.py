@@ -47,8 +47,7 @@ def selection_for(record: TreeRecord, source: Source, *, keys: bool = True) -> S
 
 
 def _spooled(reading: Reading, start: int = 0) -> Callable[[], Iterable[Batch]]:
-    """In small batches: labels gain nothing from large ones, and a thread keeps what it frees."""
-    return partial(reading.batches, max(250_000 // reading.rules.layout.width, 250), start)
+    return partial(reading.batches, start=start)
 
 
 def last_mark(tree: OpenTree, source: str) -> dict[str, Any]:

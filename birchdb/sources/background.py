@@ -1,13 +1,17 @@
-"""Threads that reading relies on: our own, which reads ahead, and those of Polars."""
+"""Threads that reading relies on: our own, which work ahead, and those of Polars."""
 
 import os
 import sys
-from collections.abc import Generator, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from collections import deque
+from collections.abc import Callable, Generator, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing
 from typing import TypeVar
 
 Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+_BLOCKS_AT_ONCE = 3
 
 _is_polars_stranded = False
 
@@ -33,3 +37,26 @@ def read_ahead(items: Generator[Item, None, None]) -> Iterator[Item]:
         while (item := coming.result()) is not None:
             coming = reader.submit(next, items, None)
             yield item
+
+
+def map_ahead(
+    work: Callable[[Item], Result],
+    items: Iterable[Item],
+    may_pass: Callable[[Item], bool] = lambda item: True,
+) -> Generator[tuple[Item, Result], None, None]:
+    """Each item with its result, in order. Polars leaves cores idle on one block at a time.
+
+    Nothing is taken from behind an item that fails `may_pass` until the caller is done with it.
+    """
+    started: deque[tuple[Item, Future[Result]]] = deque()
+
+    def finished(left: int) -> Iterator[tuple[Item, Result]]:
+        while len(started) > left:
+            item, result = started.popleft()
+            yield item, result.result()
+
+    with ThreadPoolExecutor(_BLOCKS_AT_ONCE, "birchdb-parser") as workers:
+        for item in items:
+            started.append((item, workers.submit(work, item)))
+            yield from finished(_BLOCKS_AT_ONCE - 1 if may_pass(item) else 0)
+        yield from finished(0)

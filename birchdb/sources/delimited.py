@@ -8,13 +8,13 @@ from __future__ import annotations
 
 from collections.abc import Generator, Iterator, Sequence
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 import polars as pl
 
 from birchdb.errors import SourceError
-from birchdb.sources.background import is_polars_usable, read_ahead
+from birchdb.sources.background import is_polars_usable, map_ahead, read_ahead
 from birchdb.sources.cells import Cells, objects
 from birchdb.sources.layout import Layout, find_layout
 from birchdb.sources.numerals import NumberStyle
@@ -87,14 +87,12 @@ class DelimitedSource(TabularSource):
     def _blocks(self, request: Request) -> Generator[Chunk, None, None]:
         # Columns that hold NA or the like go through text, which takes twice as long.
         worded: set[int] = set()
-        size = _SAMPLE_BYTES if request.is_sample else BLOCK_BYTES
         start = 0 if request.is_sample else self._text.start
         with self._text.open(start) as lines:
             for _ in range(0 if start else self._layout.start):
                 lines.line()
             line = self._text.skipped_lines + self._layout.start
-            while len(block := lines.block(size, self._header)) > len(self._header):
-                frame = self._parse_quickly(block, request, worded)
+            for block, frame in self._frames(lines, request, worded):
                 if frame is None:
                     chunk, line = self._split(block, request, lines, line)
                 else:
@@ -109,8 +107,22 @@ class DelimitedSource(TabularSource):
                     line += n_lines
                 yield chunk
 
+    def _frames(
+        self, lines: Lines, request: Request, worded: set[int]
+    ) -> Iterator[tuple[bytes, pl.DataFrame | None]]:
+        """Each block, and its rows if Polars could parse them."""
+        size = _SAMPLE_BYTES if request.is_sample else BLOCK_BYTES
+        blocks = iter(partial(lines.block, size, self._header), self._header)
+        for (block, _), frame in map_ahead(
+            lambda task: self._parse_quickly(*task, request),
+            ((block, set(request.numbers) - worded) for block in blocks),
+            # A quoted field may run past the block's end, and `_split` then reads on.
+            may_pass=lambda task: not request.is_sample and b'"' not in task[0],
+        ):
+            yield block, frame
+
     def _parse_quickly(
-        self, block: bytes, request: Request, worded: set[int]
+        self, block: bytes, direct: set[int], request: Request
     ) -> pl.DataFrame | None:
         if not is_polars_usable():
             return None
@@ -118,7 +130,6 @@ class DelimitedSource(TabularSource):
             block = _single_spaced(block)
         if b'"' in block and not self._is_well_quoted(block):
             return None
-        direct = set(request.numbers) - worded
         # Polars reads 1.234 as a fraction whatever the decimal mark is.
         if request.style and request.style.mistrusts_points and b"." in block:
             direct = set()

@@ -1,5 +1,6 @@
 """Somewhere to keep what was parsed, so that a source is read once and checked before any write."""
 
+import mmap
 import pickle
 import tempfile
 from bisect import bisect_left, bisect_right
@@ -10,11 +11,13 @@ from typing import IO, Generic, TypeVar
 
 import numpy as np
 
+from birchdb.arrays import Floats
 from birchdb.errors import StorageError
 from birchdb.sources.interface import Batch
 
 Item = TypeVar("Item")
 _MEMORY_BYTES = 8 * 2**20
+_MAPPING = mmap.MAP_SHARED | getattr(mmap, "MAP_POPULATE", 0)
 
 
 def _scratch_file() -> IO[bytes]:
@@ -94,13 +97,23 @@ class RowSpool:
         )
         if not self._width:
             return rest
-        values = np.empty((stop - start, self._width))
-        self._numbers.seek((start - starts[0]) * values.strides[0])
-        self._numbers.readinto(values.data)  # type: ignore[attr-defined]
-        return replace(rest, values=values)
+        values = self._stored((start - starts[0]) * self._width, (stop - start) * self._width)
+        return replace(rest, values=values.reshape(-1, self._width))
 
     def without_numbers(self) -> Iterator[Batch]:
         return iter(self._rest)
+
+    def _stored(self, first: int, count: int) -> Floats:
+        """Read-only. From a file they are mapped, which spares a copy, for as long as they live."""
+        offset, size = 8 * first, 8 * count
+        if self._numbers.seek(0, 2) <= _MEMORY_BYTES:
+            self._numbers.seek(offset)
+            return np.frombuffer(self._numbers.read(size))
+        slack = offset % mmap.ALLOCATIONGRANULARITY
+        window = mmap.mmap(
+            self._numbers.fileno(), slack + size, _MAPPING, mmap.PROT_READ, offset=offset - slack
+        )
+        return np.frombuffer(window, offset=slack)
 
     def _part(self, position: int) -> Batch:
         if not self._last_read or self._last_read[0] != position:

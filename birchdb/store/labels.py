@@ -16,6 +16,8 @@ from birchdb.store.value_lists import among, in_slices, listed
 if TYPE_CHECKING:
     from birchdb.arrays import Flags, Floats, Ints
 
+_COUNTED_ROWS = 250
+
 
 @dataclass(frozen=True)
 class Generation:
@@ -25,6 +27,14 @@ class Generation:
     run_id: int | None = None
     counts: dict[str, int] = field(default_factory=dict)  # By cluster id; "None" for skipped rows.
     mark: dict[str, Any] = field(default_factory=dict)  # How far the source is labelled.
+
+
+def _is_counting(keys: list[Any]) -> bool:
+    """Whether the keys are integers that rise by one, as row numbers do."""
+    first = keys[0]
+    if len(keys) > 1 or first.dtype == object or len(first) < _COUNTED_ROWS:
+        return False
+    return bool(first[0] < first[-1] and (first[1:] - first[:-1] == 1).all())
 
 
 class LabelStore:
@@ -80,6 +90,9 @@ class LabelStore:
         parts: list[Any] = [(identity | answer, slice(None))]
         if skipped.any():
             parts = [(identity | answer, ~skipped), (identity, skipped)]
+        elif flags_later and _is_counting(keys):
+            done = self._add_counting(generation, int(keys[0][0]), cluster_ids, distances)
+            parts = [(identity | answer, slice(done, None))]
         for columns, rows in parts:
             chosen = {name: v if isinstance(v, int) else v[rows] for name, v in columns.items()}
             bulk.insert_chunks(self._tx, table, in_slices({"generation": generation, **chosen}))
@@ -89,6 +102,19 @@ class LabelStore:
             )
             flag = f"UPDATE {self._name} SET is_outlier = 1 WHERE generation = ? AND {condition}"
             self._tx.sql(flag, [generation, *parameters])
+
+    def _add_counting(
+        self, generation: int, first_key: int, cluster_ids: "Ints", distances: "Floats"
+    ) -> int:
+        """Whole statements' worth of rows, whose keys SQLite works out. Returns how many."""
+        size = _COUNTED_ROWS
+        rows = (f"({generation},?1+{i},?{2 + i},?{2 + size + i},0)" for i in range(size))
+        statement = f"INSERT OR FAIL INTO {self._name} VALUES {','.join(rows)}"
+        count = len(cluster_ids) // size * size
+        for start in range(0, count, size):
+            ids, lengths = cluster_ids[start : start + size], distances[start : start + size]
+            self._tx.sql(statement, [first_key + start, *ids.tolist(), *lengths.tolist()])
+        return count
 
     def show(
         self, number: int, run_id: int, mark: dict[str, Any], *, replacing: bool, may_overlap: bool
