@@ -1,7 +1,8 @@
 """CSV, TSV and space-separated text, a block of lines at a time.
 
-Polars parses each block. It pads short rows and trips over stray quotation marks, so a block
-that it refuses, or whose result is in any doubt, is split again by `Records`.
+Polars parses each block that `short_numbers` does not. It pads short rows and trips over stray
+quotation marks, so a block that it refuses, or whose result is in any doubt, is split again by
+`Records`.
 """
 
 from __future__ import annotations
@@ -9,10 +10,12 @@ from __future__ import annotations
 from collections.abc import Generator, Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
+from typing import NamedTuple
 
 import numpy as np
 import polars as pl
 
+from birchdb.arrays import Floats
 from birchdb.errors import SourceError
 from birchdb.sources.background import is_polars_usable, map_ahead, read_ahead
 from birchdb.sources.cells import Cells, objects
@@ -24,7 +27,14 @@ from birchdb.sources.tabular import BASKET_COLUMN, Chunk, Request, TabularSource
 from birchdb.sources.text import Lines, TextFile
 
 BLOCK_BYTES = 4 * 2**20
+BLOCKS_BEFORE_COMPILING = 4  # A shorter file would not repay loading `short_numbers`.
 _SAMPLE_BYTES = 2**20
+
+
+class _Task(NamedTuple):
+    number: int
+    block: bytes
+    direct: set[int]  # The columns that Polars may read as floats.
 
 
 def open_delimited(text: TextFile, options: ReadOptions) -> TabularSource:
@@ -92,34 +102,58 @@ class DelimitedSource(TabularSource):
             for _ in range(0 if start else self._layout.start):
                 lines.line()
             line = self._text.skipped_lines + self._layout.start
-            for block, frame in self._frames(lines, request, worded):
-                if frame is None:
+            for block, parsed in self._parsed(lines, request, worded):
+                if parsed is None:
                     chunk, line = self._split(block, request, lines, line)
                 else:
-                    n_lines = frame.height
+                    n_lines = len(parsed)
                     if b'"' in block:
                         n_lines = _count(block, "\n") - block.endswith(b"\n")
-                    row_lines = range(line + 1, line + 1 + n_lines)
-                    columns = _cells(frame, request, worded)
+                    chunk = self._chunk(parsed, block, request, worded)
                     # Line breaks inside fields leave the rows' lines unknown.
-                    known_lines = row_lines if n_lines == frame.height else None
-                    chunk = Chunk(frame.height, columns, known_lines, frame.row(-1))
+                    if n_lines == len(parsed):
+                        chunk = replace(chunk, lines=range(line + 1, line + 1 + n_lines))
                     line += n_lines
                 yield chunk
 
-    def _frames(
+    def _chunk(
+        self, parsed: Floats | pl.DataFrame, block: bytes, request: Request, worded: set[int]
+    ) -> Chunk:
+        if isinstance(parsed, pl.DataFrame):
+            return Chunk(len(parsed), _cells(parsed, request, worded), last_row=parsed.row(-1))
+        last_row = block[block.rfind(b"\n", 0, -1) :].decode().strip().split(self._delimiter)
+        columns = dict(zip(request.numbers, parsed.T, strict=True))
+        return Chunk(len(parsed), columns, last_row=last_row, matrix=parsed)
+
+    def _parsed(
         self, lines: Lines, request: Request, worded: set[int]
-    ) -> Iterator[tuple[bytes, pl.DataFrame | None]]:
-        """Each block, and its rows if Polars could parse them."""
+    ) -> Iterator[tuple[bytes, Floats | pl.DataFrame | None]]:
+        """Each block, and its rows if a quick reader could parse them."""
+
+        def parse(task: _Task) -> Floats | pl.DataFrame | None:
+            if task.number >= BLOCKS_BEFORE_COMPILING:
+                matrix = self._parse_short_numbers(task.block, request)
+                if matrix is not None:
+                    return matrix
+            return self._parse_quickly(task.block, task.direct, request)
+
+        def may_pass(task: _Task) -> bool:
+            """A quoted field may run past the block's end, and `_split` then reads on."""
+            return not request.is_sample and b'"' not in task.block
+
         size = _SAMPLE_BYTES if request.is_sample else BLOCK_BYTES
-        blocks = iter(partial(lines.block, size, self._header), self._header)
-        for (block, _), frame in map_ahead(
-            lambda task: self._parse_quickly(*task, request),
-            ((block, set(request.numbers) - worded) for block in blocks),
-            # A quoted field may run past the block's end, and `_split` then reads on.
-            may_pass=lambda task: not request.is_sample and b'"' not in task[0],
-        ):
-            yield block, frame
+        blocks = enumerate(iter(partial(lines.block, size, self._header), self._header))
+        tasks = (_Task(number, block, set(request.numbers) - worded) for number, block in blocks)
+        return ((task.block, parsed) for task, parsed in map_ahead(parse, tasks, may_pass))
+
+    def _parse_short_numbers(self, block: bytes, request: Request) -> Floats | None:
+        has_points = request.style and not request.style.mistrusts_points
+        if request.verbatim or not has_points or self._delimiter not in ",;|\t":
+            return None
+        from birchdb.sources.short_numbers import short_numbers
+
+        rows = memoryview(block)[len(self._header) :]
+        return short_numbers(rows, self._delimiter, len(self._names), request.numbers)
 
     def _parse_quickly(
         self, block: bytes, direct: set[int], request: Request

@@ -17,6 +17,8 @@ from birchdb.sources.interface import Batch
 
 Item = TypeVar("Item")
 _MEMORY_BYTES = 8 * 2**20
+# Linux backs a larger write with huge pages, which a virtual machine can be slow to supply.
+_BYTES_PER_WRITE = 2**18
 _MAPPING = mmap.MAP_SHARED | getattr(mmap, "MAP_POPULATE", 0)
 
 
@@ -81,7 +83,9 @@ class RowSpool:
         if batch.values.dtype != object:
             self._width = batch.values.shape[1]
             with _appending(self._numbers):
-                self._numbers.write(batch.values.ravel().data)
+                data = batch.values.ravel().view(np.uint8).data
+                for start in range(0, len(data), _BYTES_PER_WRITE):
+                    self._numbers.write(data[start : start + _BYTES_PER_WRITE])
             batch = replace(batch, values=np.empty((len(batch), 0)))
         self._rest.append(batch)
         self.starts.append(self.starts[-1] + len(batch))

@@ -55,6 +55,7 @@ class Chunk:
     columns: Mapping[int, Cells]
     lines: Sequence[int] | None = None  # Each row's line in the file, where known.
     last_row: Sequence[Any] = ()  # Given by formats that people add totals to.
+    matrix: Floats | None = None  # All of `columns` side by side, where a reader has them so.
 
 
 def rows_per_chunk(n_values: int) -> int:
@@ -225,6 +226,8 @@ class _Rows:
             ) from None
 
     def matrix(self, positions: Sequence[int]) -> Floats:
+        if self.chunk.matrix is not None and list(positions) == list(self.chunk.columns):
+            return self.chunk.matrix
         widths = [self.source._columns[position].width for position in positions]
         matrix = np.empty((self.chunk.n_rows, sum(widths)))
         start = 0

@@ -228,3 +228,17 @@ def test_a_few_typos_do_not_freeze_into_the_scale(db, count, typos):
     assert same_partition(db.tree("t").predict(points), truth)
     assert db.tree("t").maintain().scale_drift == {}
     assert json.loads(json.dumps(db.tree("t").last_run.to_dict()))["k"] == 10
+
+
+@pytest.mark.parametrize("first_key", [None, -300, 2**63 - 1003])
+def test_consecutive_keys_get_their_own_labels(database_url, first_key):
+    points, _ = blobs(1003)
+    frame, options, field = pd.DataFrame(points), {}, "row_number"
+    keys = list(range(first_key or 1, (first_key or 1) + len(points)))
+    if first_key:
+        frame["id"], options, field = keys, {"key": "id"}, "id"
+    with birchdb.connect(database_url) as db:
+        db.run("t", frame, k=10, **options)
+        expected = db.tree("t").predict(points).tolist()
+    found = query(database_url, f"SELECT {field}, cluster_id FROM t_labels ORDER BY 1")
+    assert list(map(tuple, found)) == list(zip(keys, expected, strict=True))
