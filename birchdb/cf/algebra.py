@@ -16,7 +16,7 @@ from birchdb.compiled.lanes import (
     row_at,
     store,
     total,
-    zero_doubles,
+    doubles_of,
 )
 from birchdb.compiled.threads import map_ranges, thread_count
 
@@ -40,7 +40,7 @@ class Rule(NamedTuple):
 @subroutine(_nrt=False, forceinline=True)
 def gap_squared(a: Pointer, b: Pointer, metric: Pointer, width: int) -> float:
     """Between two centres."""
-    sums = zero_doubles()
+    sums = doubles_of(0)
     for j in range(0, width, DOUBLES):
         gap = load(a, j, width) - load(b, j, width)
         sums = sums + gap * gap * load(metric, j, width)
@@ -50,7 +50,7 @@ def gap_squared(a: Pointer, b: Pointer, metric: Pointer, width: int) -> float:
 @subroutine(_nrt=False, forceinline=True)
 def scatter(cell: Pointer, metric: Pointer, width: int) -> float:
     """The squared deviations, summed over the columns."""
-    sums = zero_doubles()
+    sums = doubles_of(0)
     for j in range(0, width, DOUBLES):
         sums = sums + load(past(cell, MEAN + width), j, width) * load(metric, j, width)
     return total(sums)
@@ -77,7 +77,7 @@ def distance_from_parts(
 @subroutine(_nrt=False, forceinline=True)
 def distance(a: Pointer, b: Pointer, kind: int, metric: Pointer, width: int) -> float:
     if kind == D1:
-        sums = zero_doubles()
+        sums = doubles_of(0)
         for j in range(0, width, DOUBLES):
             step = load(past(a, MEAN), j, width) - load(past(b, MEAN), j, width)
             sums = sums + magnitude(step) * load(past(metric, width), j, width)
@@ -100,13 +100,17 @@ def extent_squared(absorb: int, gap: float, weight: float, scatter: float) -> fl
 
 
 @subroutine(_nrt=False, forceinline=True)
-def fits(cell: Pointer, weight: float, mean: Pointer, own_scatter: float, rule: Rule) -> bool:
-    """Would the entry stay within the threshold if it absorbed this CF?"""
-    metric, width = row_at(rule.metric, 0), rule.metric.shape[1]
-    gap = gap_squared(past(cell, MEAN), mean, metric, width)
+def try_union(
+    cell: Pointer, weight: float, mean: Pointer, scatters: float, rule: Rule
+) -> tuple[bool, float]:
+    """Whether the entry would stay within the threshold if it absorbed this CF, and its scatter.
+
+    `scatters` is the sum of the two that they have now.
+    """
+    gap = gap_squared(past(cell, MEAN), mean, row_at(rule.metric, 0), rule.metric.shape[1])
     union = cell[WEIGHT] + weight
-    spread = scatter(cell, metric, width) + own_scatter + cell[WEIGHT] * (weight / union) * gap
-    return extent_squared(rule.absorb, gap, union, spread) <= rule.threshold_squared
+    spread = scatters + cell[WEIGHT] * (weight / union) * gap
+    return extent_squared(rule.absorb, gap, union, spread) <= rule.threshold_squared, spread
 
 
 @subroutine(_nrt=False, forceinline=True)

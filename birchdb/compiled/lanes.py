@@ -9,13 +9,16 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 from llvmlite import ir
 from numba import extending
 from numba.core import cgutils, types
 from numba.extending import lower_builtin, models, register_model, type_callable
+from numpy.typing import NDArray
 
 DOUBLES = 8
 SINGLES = 32
+_CACHE_LINE = 64
 
 Pointer = Any
 Vector = Any
@@ -40,6 +43,12 @@ class _LanesModel(models.PrimitiveModel):
 
 _doubles = _Lanes(types.float64, DOUBLES)
 _singles = _Lanes(types.float32, SINGLES)
+
+
+def aligned_singles(count: int) -> NDArray[np.float32]:
+    """Zeros that start a cache line, so that no vector of them lies across two."""
+    memory = np.zeros(count + _CACHE_LINE, np.float32)
+    return memory[-memory.ctypes.data % _CACHE_LINE // memory.itemsize :][:count]
 
 
 def _numbers(values: Any, element: Any = _INT) -> Any:
@@ -165,13 +174,23 @@ def load_singles(_: Any, pointer: Any, start: Any) -> Any:
 
 
 @intrinsic
-def zero_doubles(_: Any) -> Any:
-    return _doubles(), lambda context, *_: ir.Constant(context.get_value_type(_doubles), None)
+def store_singles(_: Any, pointer: Any, start: Any, values: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        builder.store(args[2], _place(context, builder, pointer, args, SINGLES)[1], align=1)
+
+    return types.none(pointer, types.intp, _singles), generate
 
 
 @intrinsic
-def zero_singles(_: Any) -> Any:
-    return _singles(), lambda context, *_: ir.Constant(context.get_value_type(_singles), None)
+def doubles_of(_: Any, value: Any) -> Any:
+    """DOUBLES copies of a number."""
+    return _doubles(types.float64), lambda _, builder, __, args: _broadcast(builder, *args, DOUBLES)
+
+
+@intrinsic
+def singles_of(_: Any, value: Any) -> Any:
+    """SINGLES copies of a number."""
+    return _singles(types.float32), lambda _, builder, __, args: _broadcast(builder, *args, SINGLES)
 
 
 @intrinsic
@@ -183,13 +202,13 @@ def magnitude(_: Any, values: Any) -> Any:
 
 
 @intrinsic
-def add_square(_: Any, sums: Any, values: Any) -> Any:
-    """`sums + values * values`, in one step on machines that have it."""
+def add_product(_: Any, sums: Any, left: Any, right: Any) -> Any:
+    """`sums + left * right`, in one step on machines that have it."""
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        return _call(builder, "llvm.fmuladd.{}", args[0].type, args[0].type, [args[1], *args[::-1]])
+        return _call(builder, "llvm.fmuladd.{}", args[0].type, args[0].type, args[::-1])
 
-    return sums(sums, sums), generate
+    return sums(sums, sums, sums), generate
 
 
 @intrinsic
@@ -199,20 +218,47 @@ def total(_: Any, values: Any) -> Any:
 
 
 @intrinsic
-def least_key(_: Any, values: Any) -> Any:
-    """The bits of the least of SINGLES values, none negative, with its lane in the lowest five."""
+def least_lane(_: Any, values: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return _fold(
+            builder, args[0], lambda a, b: builder.select(builder.fcmp_ordered("<", a, b), a, b)
+        )
+
+    return values.scalar(values), generate
+
+
+@intrinsic
+def if_less(_: Any, left: Any, right: Any, then: Any, otherwise: Any) -> Any:
+    """Lane by lane, `then if left < right else otherwise`."""
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        bits = builder.bitcast(args[0], ir.VectorType(_INT, SINGLES))
-        keys = builder.or_(
-            builder.and_(bits, _numbers([-SINGLES] * SINGLES)), _numbers(range(SINGLES))
-        )
-        least = _fold(
-            builder, keys, lambda a, b: builder.select(builder.icmp_unsigned("<", a, b), a, b)
-        )
-        return builder.zext(least, ir.IntType(64))
+        return builder.select(builder.fcmp_ordered("<", *args[:2]), *args[2:])
 
-    return types.int64(_singles), generate
+    return then(left, right, then, otherwise), generate
+
+
+@intrinsic
+def transpose(_: Any, pointer: Any) -> Any:
+    """Turn SINGLES rows of DOUBLES float32 values into DOUBLES rows of SINGLES, in place."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        half = SINGLES // 2
+        vector = ir.VectorType(ir.FloatType(), half)
+        start = builder.bitcast(args[0], vector.as_pointer())
+        places = [builder.gep(start, [_INT(i)], source_etype=vector) for i in range(2 * DOUBLES)]
+        for side in (0, 1):
+            parts = [builder.load(at, align=1, typ=vector) for at in places[side * DOUBLES :][:DOUBLES]]
+            for _ in range(DOUBLES.bit_length() - 1):  # Even places first, then odd ones.
+                parts = [
+                    builder.shuffle_vector(low, high, _numbers(range(odd, SINGLES, 2)))
+                    for odd in (0, 1)
+                    for low, high in zip(parts[::2], parts[1::2], strict=True)
+                ]
+            columns = parts if not side else [v for pair in zip(columns, parts) for v in pair]
+        for values, at in zip(columns, places, strict=True):
+            builder.store(values, at, align=1)
+
+    return types.none(pointer), generate
 
 
 def _define_operator(function: Any, instruction: str) -> None:
@@ -235,3 +281,4 @@ def _define_operator(function: Any, instruction: str) -> None:
 _define_operator(operator.add, "fadd")
 _define_operator(operator.sub, "fsub")
 _define_operator(operator.mul, "fmul")
+_define_operator(operator.truediv, "fdiv")

@@ -9,23 +9,14 @@ from typing import Any
 import numpy as np
 
 from birchdb.arrays import Floats, Ints
-from birchdb.cf.algebra import Rule, absorb, fits
+from birchdb.cf.algebra import Rule, absorb, scatter, try_union
 from birchdb.cf.cells import ID
 from birchdb.compiled.jit import kernel
-from birchdb.compiled.lanes import past, row_at
+from birchdb.compiled.lanes import SINGLES, past, row_at
 from birchdb.compiled.threads import map_in_threads, map_ranges
 from birchdb.tree import layout
 from birchdb.tree.batches import Batch
-from birchdb.tree.guides import (
-    MOST_IN_FLIGHT,
-    QUAD,
-    Singles,
-    blank_guides,
-    blank_local,
-    draw_guide,
-    find_closest,
-    rows_in_flight,
-)
+from birchdb.tree.guides import Singles, blank_guides, blank_tile, draw_guide, find_closest
 from birchdb.tree.layout import COUNT, DIRTY, LEVEL, NODE, Arrays
 from birchdb.tree.pages import Pages, slots_of
 from birchdb.tree.splitting import summarise
@@ -62,13 +53,13 @@ def _route(
     guide_of: Ints,
     guides: Singles,
     references: Floats,
-    local: Singles,
+    tile: Singles,
     scratch: Ints,
 ) -> None:
     """Move each row down from the node that it has `reached`, for as long as there are guides."""
     at, guide_for, length = row_at(reached, 0), row_at(guide_of, 0), tree.cells.shape[1]
     ends, places, dealt = row_at(scratch, 0), row_at(scratch, 1), row_at(scratch, 2)
-    slots = row_at(scratch, 3)
+    slots = row_at(tile, 0)
     for _ in range(steps):
         # Sort by guide, which counts from 1: the rows that have none come first, and stay put.
         for guide in range(len(guides) + 2):
@@ -83,23 +74,23 @@ def _route(
             cursor[0] += 1
         for guide in range(len(guides)):
             start, stop = ends[guide], ends[guide + 1]
-            if start < stop:
-                frame = row_at(tree.frame_of, 0)[at[places[start]]]
+            for first in range(start, stop, SINGLES):
+                frame = row_at(tree.frame_of, 0)[at[places[first]]]
                 page, count = row_at(tree.cells, frame * tree.stride), tree.nodes[frame, COUNT]
+                size = SINGLES if first + SINGLES < stop else stop - first
                 find_closest(
                     row_at(guides, guide),
                     row_at(references, guide),
                     count,
                     points,
-                    past(dealt, start),
-                    stop - start,
-                    len(rows) - start,
+                    past(dealt, first),
+                    size,
+                    len(rows) - first,
                     rule,
-                    row_at(local, 0),
                     slots,
                 )
-                for i in range(stop - start):
-                    at[places[start + i]] = -int(page[slots[i] * length + ID])
+                for i in range(size):
+                    at[places[first + i]] = -int(page[int(slots[i]) * length + ID])
 
 
 @kernel(_nrt=False)
@@ -123,22 +114,24 @@ def _absorb_in_leaves(
     usual_weight: float,
     guides: Singles,
     references: Floats,
-    local: Singles,
-    slots: Ints,
+    tile: Singles,
+    scatters: Floats,
 ) -> None:
     """Leaf i takes `dealt[bounds[i]:bounds[i + 1]]`, and moves the rows it rejects to the front."""
     width, length = rule.metric.shape[1], tree.cells.shape[1]
     guide, reference = row_at(guides, 0), row_at(references, 0)
-    rows, closest = row_at(dealt, 0), row_at(slots, 0)
-    tile, end = rows_in_flight(width), bounds[len(frames)]
+    rows, closest = row_at(dealt, 0), row_at(tile, 0)
+    end = bounds[len(frames)]
     for leaf in range(len(frames)):
         node = row_at(tree.nodes, frames[leaf])
         page, count = row_at(tree.cells, frames[leaf] * tree.stride), node[COUNT]
         draw_guide(guide, reference, page, count, rule, usual_weight)
+        for slot in range(count):
+            scatters[slot] = scatter(past(page, slot * length), row_at(rule.metric, 0), width)
         start, stop = bounds[leaf], bounds[leaf + 1]
         kept = start
-        for first in range(start, stop, tile):
-            last = first + tile if first + tile < stop else stop
+        for first in range(start, stop, SINGLES):
+            last = first + SINGLES if first + SINGLES < stop else stop
             find_closest(
                 guide,
                 reference,
@@ -148,14 +141,16 @@ def _absorb_in_leaves(
                 last - first,
                 end - first,
                 rule,
-                row_at(local, 0),
                 closest,
             )
             for i in range(first, last):
-                row, entry = rows[i], past(page, closest[i - first] * length)
-                point = row_at(batch.points, row)
+                row, slot = rows[i], int(closest[i - first])
+                point, entry = row_at(batch.points, row), past(page, slot * length)
+                known = row_at(scatters, slot)
                 weight = row_at(batch.weights, row)[0] if len(batch.weights) else 1.0
-                if fits(entry, weight, point, 0.0, rule):
+                fits, spread = try_union(entry, weight, point, known[0], rule)
+                if fits:
+                    known[0] = spread
                     absorb(entry, weight, 1.0, point, width)
                     if len(batch.holders):
                         row_at(batch.holders, row)[0] = int(entry[ID])
@@ -193,7 +188,7 @@ def sum_into_parents(pages: Pages, node_ids: Ints, parent_ids: Ints) -> None:
 
 
 def _rows_per_task(width: int) -> int:
-    return _VALUES_PER_TASK // (width + _ROW_OVERHEAD)
+    return max(_VALUES_PER_TASK // (width + _ROW_OVERHEAD), 2048)
 
 
 class Block:
@@ -281,8 +276,8 @@ class Block:
         atlas = guide_of, guides, references
 
         def work(start: int, stop: int) -> None:
-            part, room = slice(start, stop), max(stop - start, len(frames)) + QUAD
-            scratch = blank_local(self._width), np.empty((4, room), np.int64)
+            part, room = slice(start, stop), max(stop - start, len(frames)) + 2
+            scratch = blank_tile(self._width), np.empty((3, room), np.int64)
             _route(tree, rule, points, rows[part], reached[part], steps, *atlas, *scratch)
 
         map_ranges(work, len(rows), _rows_per_task(self._width))
@@ -304,8 +299,8 @@ class Block:
                 rejected[start:stop],
                 self._usual_weight,
                 *blank_guides(1, tree.stride, self._width),
-                blank_local(self._width),
-                np.empty(MOST_IN_FLIGHT, np.int64),
+                blank_tile(self._width),
+                np.empty(tree.stride),
             )
 
         map_in_threads(work, range(len(cuts) - 1))

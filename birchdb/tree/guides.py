@@ -17,43 +17,41 @@ from birchdb.compiled.lanes import (
     DOUBLES,
     SINGLES,
     Pointer,
-    add_square,
-    least_key,
+    Vector,
+    add_product,
+    aligned_singles,
+    if_less,
     load,
     load_singles,
     magnitude,
     past,
     prefetch,
     row_at,
+    singles_of,
+    store,
     store_rounded,
-    zero_singles,
+    store_singles,
+    transpose,
 )
 
 Singles = NDArray[np.float32]
-QUAD = 4
-MOST_IN_FLIGHT = 16
-_NARROW = 64
-_CACHE_LINE = 64
-_NO_KEY = 2**62
-_SLOT_BITS = 2**16 - 1
 _SPAN = 1e6  # A page's size in its guide: squares 1e50 times smaller still fit in a float32.
+_SPARE = DOUBLES + 2
+_STRETCH = 32
 
 
 def blank_guides(count: int, stride: int, width: int) -> tuple[Singles, Floats]:
     """The guides, and for each a frame of reference: an origin, then a gain per column.
 
-    A guide has a panel for every SINGLES slots. A panel has a row for each column, then a factor
-    and a bias that turn the squared gap into the tree's distance.
+    A guide has a row for each slot: its centre, and then a factor and a bias that turn the squared
+    gap into the tree's distance.
     """
-    size = -(-(stride - 1) // SINGLES) * (width + 2) * SINGLES
-    memory = np.empty(count * size + _CACHE_LINE, np.float32)
-    start = -memory.ctypes.data % _CACHE_LINE // memory.itemsize
-    return memory[start : start + count * size].reshape(count, size), np.empty((count, 2 * width))
+    return np.empty((count, stride * (width + _SPARE)), np.float32), np.empty((count, 2 * width))
 
 
-def blank_local(width: int) -> Singles:
-    """Room for `find_closest` to put its points in a guide's frame of reference."""
-    return np.empty(QUAD * (width + DOUBLES), np.float32)
+def blank_tile(width: int) -> Singles:
+    """Room for SINGLES points in a guide's frame of reference, a column at a time."""
+    return aligned_singles(SINGLES * (width + DOUBLES))
 
 
 @subroutine(_nrt=False)
@@ -62,7 +60,7 @@ def draw_guide(
 ) -> None:
     """For routing points of about this weight."""
     width = rule.metric.shape[1]
-    metric, length = row_at(rule.metric, 0), MEAN + 2 * width
+    metric, length, gains = row_at(rule.metric, 0), MEAN + 2 * width, past(reference, width)
     heaviest = page
     for slot in range(1, count):
         if page[slot * length + WEIGHT] > heaviest[WEIGHT]:
@@ -72,27 +70,45 @@ def draw_guide(
         gap = gap_squared(past(page, slot * length + MEAN), origin, metric, width)
         span_squared = gap if gap > span_squared else span_squared
     gain = _SPAN / np.sqrt(span_squared)
-    for j in range(width):
-        reference[j], reference[width + j] = origin[j], metric[width + j] * gain
+    for j in range(0, width, DOUBLES):
+        store(reference, j, width, load(origin, j, width))
+        store(gains, j, width, load(past(metric, width), j, width) * gain)
     unit = distance_from_parts(rule.distance, 1.0, heaviest[WEIGHT], 0.0, weight, 0.0)
-    for slot in range((count + SINGLES - 1) // SINGLES * SINGLES):
-        lane = past(guide, slot // SINGLES * (width + 2) * SINGLES + slot % SINGLES)
-        # A spare lane repeats slot 0, which wins the tie.
-        cell = past(page, slot * length) if slot < count else page
-        for j in range(width):
-            lane[j * SINGLES] = (cell[MEAN + j] - reference[j]) * reference[width + j]
+    for slot in range(count):
+        cell, centre = past(page, slot * length), past(guide, slot * (width + _SPARE))
+        for j in range(0, width, DOUBLES):
+            offset = load(past(cell, MEAN), j, width) - load(origin, j, width)
+            store_rounded(centre, j, offset * load(gains, j, width))
         n = cell[WEIGHT]
         spread = scatter(cell, metric, width) if D2 <= rule.distance <= D3 else 0.0
         factor = distance_from_parts(rule.distance, 1.0, n, 0.0, weight, 0.0)
         bias = distance_from_parts(rule.distance, 0.0, n, spread, weight, 0.0)
-        lane[width * SINGLES] = factor / unit
-        lane[(width + 1) * SINGLES] = bias / unit * gain * gain
+        centre[width], centre[width + 1] = factor / unit, bias / unit * gain * gain
 
 
 @subroutine(_nrt=False, forceinline=True)
-def rows_in_flight(width: int) -> int:
-    """Enough to hide the wait for memory, and few enough to stay in the nearest cache."""
-    return MOST_IN_FLIGHT if width <= _NARROW else QUAD
+def fill_tile(
+    tile: Pointer, points: Any, rows: Pointer, count: int, origins: Pointer, gains: Pointer
+) -> None:
+    width = points.shape[1]
+    for j in range(0, width, DOUBLES):
+        origin, gain = load(origins, j, width), load(gains, j, width)
+        columns = past(tile, j * SINGLES)
+        for i in range(count):
+            point = row_at(points, rows[i])
+            prefetch(point, j + 32)
+            store_rounded(columns, i * DOUBLES, (load(point, j, width) - origin) * gain)
+        transpose(columns)
+
+
+@subroutine(_nrt=False, forceinline=True)
+def prefetch_row(points: Any, row: int) -> None:
+    point, last = row_at(points, row), points.shape[1] - 1
+    j = 0
+    while j < last:
+        prefetch(point, j)
+        j += 16 if points.itemsize == 4 else 8
+    prefetch(point, last)
 
 
 @subroutine(_nrt=False)
@@ -105,64 +121,57 @@ def find_closest(
     row_count: int,
     known_rows: int,
     rule: Rule,
-    local: Pointer,
-    slots: Pointer,
+    tile: Pointer,
 ) -> None:
-    """The closest slot for each of `points[rows]`. Four at a time share each load of the guide.
+    """The closest slot for each of up to SINGLES `points[rows]`, left at the start of `tile`.
 
-    Up to three slots past `row_count` are written too. The rest of the `known_rows` come next.
+    A row takes a lane, and four centres share each load. The rest of the `known_rows` come next.
     """
     width = rule.metric.shape[1]
-    pitch, gains = width + DOUBLES, past(reference, width)
-    one, two, three = past(local, pitch), past(local, 2 * pitch), past(local, 3 * pitch)
-    for i in range(0, row_count, QUAD):
-        last = row_count - 1
-        a = row_at(points, rows[i])
-        b = row_at(points, rows[i + 1 if i + 1 < last else last])
-        c = row_at(points, rows[i + 2 if i + 2 < last else last])
-        d = row_at(points, rows[i + 3 if i + 3 < last else last])
-        soon = i + rows_in_flight(width)
-        for k in range(soon, soon + QUAD if soon + QUAD < known_rows else known_rows):
-            coming = row_at(points, rows[k])
-            for j in range(0, width - 1, DOUBLES):
-                prefetch(coming, j)
-            prefetch(coming, width - 1)
-        for j in range(0, width, DOUBLES):
-            origin, gain = load(reference, j, width), load(gains, j, width)
-            store_rounded(local, j, (load(a, j, width) - origin) * gain)
-            store_rounded(one, j, (load(b, j, width) - origin) * gain)
-            store_rounded(two, j, (load(c, j, width) - origin) * gain)
-            store_rounded(three, j, (load(d, j, width) - origin) * gain)
-        key_a = key_b = key_c = key_d = _NO_KEY
-        for first in range(0, count, SINGLES):
-            panel = past(guide, first * (width + 2))
-            to_a = to_b = to_c = to_d = zero_singles()
+    pitch = width + _SPARE
+    fill_tile(tile, points, rows, row_count, reference, past(reference, width))
+    least, closest = singles_of(np.inf), singles_of(0)
+    fetched, credit = row_count, 0
+    next_end = row_count + SINGLES if row_count + SINGLES < known_rows else known_rows
+    for first in range(0, count, 4):
+        a = past(guide, first * pitch)
+        # A spare place repeats the one before, which wins the tie.
+        b = past(a, pitch if first + 1 < count else 0)
+        c = past(b, pitch if first + 2 < count else 0)
+        d = past(c, pitch if first + 3 < count else 0)
+        to_a = to_b = to_c = to_d = singles_of(0)
+        for start in range(0, width, _STRETCH):
+            stop = start + _STRETCH if start + _STRETCH < width else width
+            # Ask for the next rows at an even pace, since the processor drops a long burst.
+            credit += (stop - start) * 4 * SINGLES
+            while credit > 0 and fetched < next_end:
+                prefetch_row(points, rows[fetched])
+                fetched, credit = fetched + 1, credit - width * count
             if rule.distance == D1:
-                for j in range(width):
-                    centres = load_singles(panel, j * SINGLES)
-                    to_a = to_a + magnitude(centres - local[j])
-                    to_b = to_b + magnitude(centres - one[j])
-                    to_c = to_c + magnitude(centres - two[j])
-                    to_d = to_d + magnitude(centres - three[j])
+                for j in range(start, stop):
+                    values = load_singles(tile, j * SINGLES)
+                    to_a, to_b = to_a + magnitude(values - a[j]), to_b + magnitude(values - b[j])
+                    to_c, to_d = to_c + magnitude(values - c[j]), to_d + magnitude(values - d[j])
             else:
-                for j in range(width):
-                    centres = load_singles(panel, j * SINGLES)
-                    to_a = add_square(to_a, centres - local[j])
-                    to_b = add_square(to_b, centres - one[j])
-                    to_c = add_square(to_c, centres - two[j])
-                    to_d = add_square(to_d, centres - three[j])
-            factor = load_singles(panel, width * SINGLES)
-            bias = load_singles(panel, (width + 1) * SINGLES)
-            key_a = _better(key_a, least_key(to_a * factor + bias), first)
-            key_b = _better(key_b, least_key(to_b * factor + bias), first)
-            key_c = _better(key_c, least_key(to_c * factor + bias), first)
-            key_d = _better(key_d, least_key(to_d * factor + bias), first)
-        slots[i], slots[i + 1] = key_a & _SLOT_BITS, key_b & _SLOT_BITS
-        slots[i + 2], slots[i + 3] = key_c & _SLOT_BITS, key_d & _SLOT_BITS
+                for j in range(start, stop):
+                    values = load_singles(tile, j * SINGLES)
+                    to_a, to_b = _add_square(to_a, values - a[j]), _add_square(to_b, values - b[j])
+                    to_c, to_d = _add_square(to_c, values - c[j]), _add_square(to_d, values - d[j])
+        least, closest = _closer(least, closest, to_a, past(a, width), first)
+        least, closest = _closer(least, closest, to_b, past(b, width), first + 1)
+        least, closest = _closer(least, closest, to_c, past(c, width), first + 2)
+        least, closest = _closer(least, closest, to_d, past(d, width), first + 3)
+    store_singles(tile, 0, closest)
 
 
 @subroutine(_nrt=False, forceinline=True)
-def _better(best: int, key: int, first: int) -> int:
-    """Keys of different panels compare once the slot's whole number is in the low bits."""
-    key = (key >> 5 << 16) + first + (key & 31)
-    return key if key < best else best
+def _add_square(sums: Vector, values: Vector) -> Vector:
+    return add_product(sums, values, values)
+
+
+@subroutine(_nrt=False, forceinline=True)
+def _closer(
+    least: Vector, closest: Vector, gaps: Vector, terms: Pointer, slot: int
+) -> tuple[Vector, Vector]:
+    apart = add_product(singles_of(terms[1]), gaps, singles_of(terms[0]))
+    return if_less(apart, least, apart, least), if_less(apart, least, singles_of(slot), closest)

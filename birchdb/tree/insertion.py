@@ -3,7 +3,7 @@
 import numpy as np
 
 from birchdb.arrays import Floats, Ints
-from birchdb.cf.algebra import Rule, add, copy, distance, fits, scatter
+from birchdb.cf.algebra import Rule, add, copy, distance, scatter, try_union
 from birchdb.cf.cells import ID, MEAN, WEIGHT
 from birchdb.compiled.jit import kernel, subroutine
 from birchdb.compiled.lanes import Pointer, past, row_at
@@ -122,9 +122,8 @@ def _insert_from(
         step = row_at(path, 0)
         leaf, page = row_at(tree.nodes, step[0]), row_at(tree.cells, step[0] * tree.stride)
         entry, settled = past(page, step[1] * length), 0
-        if leaf[COUNT] and fits(
-            entry, cell[WEIGHT], past(cell, MEAN), scatter(cell, metric, width), rule
-        ):
+        scatters = scatter(entry, metric, width) + scatter(cell, metric, width)
+        if leaf[COUNT] and try_union(entry, cell[WEIGHT], past(cell, MEAN), scatters, rule)[0]:
             add(entry, cell, width)
             holders[i] = int(entry[ID])
         elif head[layout.LEAF_ENTRIES] < most_entries:

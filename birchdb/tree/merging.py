@@ -10,10 +10,10 @@ from typing import NamedTuple
 import numpy as np
 
 from birchdb.arrays import Flags, Floats, Ints
-from birchdb.cf.algebra import Rule, extent_squared, gap_squared, scatter
+from birchdb.cf.algebra import Rule, extent_squared, scatter
 from birchdb.cf.cells import MEAN, ROWS, WEIGHT, features_of
-from birchdb.compiled.jit import kernel
-from birchdb.compiled.lanes import past, row_at
+from birchdb.compiled.jit import kernel, subroutine
+from birchdb.compiled.lanes import DOUBLES, Pointer, doubles_of, if_less, least_lane, load, row_at, store
 from birchdb.compiled.threads import map_ranges
 from birchdb.tree.partition import partition
 
@@ -23,7 +23,7 @@ _WIDE = 64
 _WINDOWS_PER_TASK = 12
 _SURPLUS = 2.5
 _HUGE = 1e300
-_WEIGHT, _ROWS, _SCATTER, _COST, _EXTENT = range(5)
+_WEIGHT, _ROWS, _SCATTER, _COST, _EXTENT, _PLACE = range(6)
 
 
 class Proposals(NamedTuple):
@@ -38,6 +38,58 @@ class Proposals(NamedTuple):
     extent: Floats
 
 
+@subroutine(_nrt=False)
+def _measure_pairs(
+    columns: Floats, metric: Pointer, weights: Pointer, count: int, costs: Floats
+) -> None:
+    """Ward's cost for each pair of a window, whose centres are the columns of `columns`."""
+    huge = doubles_of(_HUGE)
+    for a in range(count):
+        from_a = row_at(costs, a)
+        for b in range(0, a, DOUBLES):
+            gaps = doubles_of(0)
+            for j in range(len(columns)):
+                values = row_at(columns, j)
+                gap = load(values, b, a) - values[a]
+                gaps = gaps + gap * gap * metric[j]
+            others = load(weights, b, a)
+            cost = gaps * (others / (others + weights[a]) * weights[a])
+            store(from_a, b, a, if_less(cost, huge, cost, huge))
+        from_a[a] = np.inf
+    for a in range(count):
+        for b in range(a):
+            row_at(costs, b)[a] = row_at(costs, a)[b]
+
+
+@subroutine(_nrt=False, forceinline=True)
+def _cheapest(costs: Pointer, places: Pointer, count: int) -> tuple[int, float]:
+    """Among the members that still have a finite place. The first wins a tie."""
+    never = doubles_of(np.inf)
+    least, where = never, never
+    for c in range(0, count, DOUBLES):
+        place = load(places, c, c + DOUBLES)
+        cost = if_less(place, never, load(costs, c, count), never)
+        least, where = if_less(cost, least, cost, least), if_less(cost, least, place, where)
+    cheapest = least_lane(least)
+    return int(least_lane(if_less(doubles_of(cheapest), least, never, where))), cheapest
+
+
+@subroutine(_nrt=False, forceinline=True)
+def _join_costs(costs: Floats, weights: Pointer, a: int, b: int, count: int) -> None:
+    """Give `a` the costs of its union with `b`, by Lance and Williams' formula."""
+    from_a, from_b, huge = row_at(costs, a), row_at(costs, b), doubles_of(_HUGE)
+    n_a, n_b, between = weights[a], weights[b], from_a[b]
+    for c in range(0, count, DOUBLES):
+        n_c, to_a, to_b = load(weights, c, count), load(from_a, c, count), load(from_b, c, count)
+        cost = ((n_c + n_a) * to_a + (n_c + n_b) * to_b - n_c * between) / (n_c + (n_a + n_b))
+        # Rounding must not make a union nearer than both of its parts were.
+        floor = if_less(to_a, to_b, to_a, to_b)
+        store(from_a, c, count, if_less(cost, floor, floor, if_less(cost, huge, cost, huge)))
+    from_a[a] = np.inf
+    for c in range(count):
+        row_at(costs, c)[a] = from_a[c]
+
+
 @kernel(_nrt=False)
 def _ward(
     cells: Floats,
@@ -46,60 +98,44 @@ def _ward(
     bounds: Ints,
     looks_ahead: bool,
     proposals: Proposals,
+    columns: Floats,
     costs: Floats,
     state: Floats,
     chain: Ints,
 ) -> None:
     metric, width = row_at(rule.metric, 0), rule.metric.shape[1]
-    weights, links = row_at(state, _WEIGHT), row_at(chain, 0)
+    weights, places, links = row_at(state, _WEIGHT), row_at(state, _PLACE), row_at(chain, 0)
     rows, scatters = row_at(state, _ROWS), row_at(state, _SCATTER)
     last_cost, last_extent = row_at(state, _COST), row_at(state, _EXTENT)
     for window in range(len(bounds) - 1):
         members, count = row_at(order, bounds[window]), bounds[window + 1] - bounds[window]
+        store(places, count, count + DOUBLES, doubles_of(np.inf))
         for a in range(count):
             cell = row_at(cells, members[a])
-            weights[a], rows[a], scatters[a] = (
-                cell[WEIGHT],
-                cell[ROWS],
-                scatter(cell, metric, width),
-            )
+            weights[a], rows[a], places[a] = cell[WEIGHT], cell[ROWS], a
+            scatters[a] = scatter(cell, metric, width)
             last_cost[a] = last_extent[a] = 0.0
-            row_at(costs, a)[a] = np.inf
-            for b in range(a):
-                other = past(row_at(cells, members[b]), MEAN)
-                cost = gap_squared(past(cell, MEAN), other, metric, width)
-                cost *= weights[a] * (weights[b] / (weights[a] + weights[b]))
-                row_at(costs, a)[b] = row_at(costs, b)[a] = cost if cost < _HUGE else _HUGE
+            for j in range(width):
+                row_at(columns, j)[a] = cell[MEAN + j]
+        _measure_pairs(columns, metric, weights, count, costs)
 
         # Follow nearest neighbours until two are each other's. Member 0 is never the one to go.
         top, left = 0, count
         links[0] = 0
         while left > 1:
             a = links[top]
-            from_a, b = row_at(costs, a), links[top - 1] if top else a
-            least = from_a[b]
-            for c in range(count):
-                if from_a[c] < least:
-                    b, least = c, from_a[c]
-            if top == 0 or b != links[top - 1]:
+            b, least = _cheapest(row_at(costs, a), places, count)
+            if top == 0 or least < row_at(costs, a)[links[top - 1]]:
                 top += 1
                 links[top] = b
                 continue
+            b = links[top - 1]
             top = top - 2 if top > 1 else 0
             if b < a:
                 a, b = b, a
-            from_a, from_b = row_at(costs, a), row_at(costs, b)
             n_a, n_b = weights[a], weights[b]
-            for c in range(count):
-                if from_a[c] < np.inf and c != b:
-                    n_c = weights[c]
-                    cost = (n_a + n_c) * from_a[c] + (n_b + n_c) * from_b[c] - n_c * least
-                    cost /= n_a + n_b + n_c
-                    # Rounding must not make a union nearer than both of its parts were.
-                    floor = from_a[c] if from_a[c] < from_b[c] else from_b[c]
-                    cost = floor if cost < floor else cost if cost < _HUGE else _HUGE
-                    from_a[c] = row_at(costs, c)[a] = cost
-                row_at(costs, c)[b] = np.inf
+            _join_costs(costs, weights, a, b, count)
+            places[b] = np.inf
             weights[a] += n_b
             rows[a] += rows[b]
             scatters[a] += scatters[b] + least
@@ -129,7 +165,8 @@ def propose_nearest(cells: Floats, rule: Rule, *, looks_ahead: bool) -> Proposal
     proposals = _no_proposals(len(cells))
 
     def work(start: int, stop: int) -> None:
-        scratch = np.empty((size, size + 1)), np.empty((5, size)), np.empty(size + 1, np.int64)
+        heights = rule.metric.shape[1], size, _PLACE + 1
+        scratch = *(np.empty((n, size + DOUBLES)) for n in heights), np.empty(size + 1, np.int64)
         _ward(cells, rule, order, bounds[start : stop + 1], looks_ahead, proposals, *scratch)
 
     map_ranges(work, len(counts), _WINDOWS_PER_TASK)

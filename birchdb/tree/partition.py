@@ -6,7 +6,7 @@ from birchdb.arrays import Floats, Ints
 from birchdb.cf.algebra import gap_squared, summed
 from birchdb.cf.cells import MEAN
 from birchdb.compiled.jit import kernel, subroutine
-from birchdb.compiled.lanes import DOUBLES, Pointer, load, past, row_at, store, total, zero_doubles
+from birchdb.compiled.lanes import DOUBLES, Pointer, load, past, row_at, store, total, doubles_of
 from birchdb.compiled.threads import map_in_threads, map_ranges
 
 _SAMPLE = 24  # The cells that choose the direction of a cut.
@@ -21,7 +21,7 @@ _VALUES_PER_TASK = 2**20
 
 @subroutine(_nrt=False, forceinline=True)
 def _along(point: Pointer, origin: Pointer, direction: Pointer, width: int) -> float:
-    sums = zero_doubles()
+    sums = doubles_of(0)
     for j in range(0, width, DOUBLES):
         sums = sums + (load(point, j, width) - load(origin, j, width)) * load(direction, j, width)
     return total(sums)
@@ -46,7 +46,7 @@ def _cut(
     first = past(row_at(cells, members[0]), MEAN)
     for j in range(0, width, DOUBLES):
         store(centre, j, width, load(first, j, width))
-        store(pull, j, width, zero_doubles())
+        store(pull, j, width, doubles_of(0))
     farthest, most = first, 0.0
     for i in range(0, count, step):
         point = past(row_at(cells, members[i]), MEAN)
@@ -58,7 +58,7 @@ def _cut(
     for turn in range(_ROUNDS):
         for j in range(0, width, DOUBLES):
             store(direction, j, width, load(pull, j, width) * load(scale, j, width))
-            store(pull, j, width, zero_doubles())
+            store(pull, j, width, doubles_of(0))
         for i in range(0, count if turn < _ROUNDS - 1 else 0, step):
             point = past(row_at(cells, members[i]), MEAN)
             side = 1.0 if _along(point, centre, direction, width) > 0.0 else -1.0
