@@ -113,15 +113,32 @@ def past(_: Any, pointer: Any, count: Any) -> Any:
     return pointer(pointer, types.intp), lambda _, builder, __, args: builder.gep(args[0], args[1:])
 
 
+def _prefetch(builder: Any, place: Any) -> None:
+    kind = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, _INT, _INT, _INT])
+    function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
+    builder.call(function, [builder.bitcast(place, cgutils.voidptr_t), _INT(0), _INT(3), _INT(1)])
+
+
 @intrinsic
 def prefetch(_: Any, pointer: Any, index: Any) -> Any:
     """Start to bring `pointer[index]` into the processor's cache."""
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        place = builder.bitcast(builder.gep(args[0], args[1:]), cgutils.voidptr_t)
-        kind = ir.FunctionType(ir.VoidType(), [place.type, _INT, _INT, _INT])
-        function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
-        builder.call(function, [place, _INT(0), _INT(3), _INT(1)])
+        _prefetch(builder, builder.gep(args[0], args[1:]))
+
+    return types.none(pointer, types.intp), generate
+
+
+@intrinsic
+def prefetch_row(_: Any, pointer: Any, count: Any) -> Any:
+    """Likewise for `pointer[:count]`."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        size = args[1].type
+        last, line = builder.sub(args[1], size(1)), size(8 * _CACHE_LINE // pointer.dtype.bitwidth)
+        with cgutils.for_range_slice(builder, size(0), last, line) as (index, _):
+            _prefetch(builder, builder.gep(args[0], [index]))
+        _prefetch(builder, builder.gep(args[0], [last]))
 
     return types.none(pointer, types.intp), generate
 

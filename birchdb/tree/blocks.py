@@ -11,7 +11,7 @@ import numpy as np
 from birchdb.arrays import Floats, Ints
 from birchdb.cf.algebra import Rule, absorb, scatter, try_union
 from birchdb.cf.cells import ID
-from birchdb.compiled.jit import kernel
+from birchdb.compiled.jit import kernel, subroutine
 from birchdb.compiled.lanes import SINGLES, past, row_at
 from birchdb.compiled.threads import map_in_threads, map_ranges
 from birchdb.tree import layout
@@ -94,6 +94,12 @@ def _route(
 
 
 @kernel(_nrt=False)
+def _count(reached: Ints, counts: Ints) -> None:
+    for i in range(len(reached)):
+        row_at(counts, row_at(reached, 0)[i])[0] += 1
+
+
+@kernel(_nrt=False)
 def _deal(rows: Ints, reached: Ints, cursors: Ints, dealt: Ints) -> None:
     """A counting sort: each row goes to its node's cursor."""
     for i in range(len(rows)):
@@ -102,12 +108,24 @@ def _deal(rows: Ints, reached: Ints, cursors: Ints, dealt: Ints) -> None:
         cursor[0] += 1
 
 
+@subroutine(_nrt=False)
+def _sum_into_parent(tree: Arrays, width: int, frame: int, parent_frame: int) -> None:
+    node, parent = row_at(tree.nodes, frame), row_at(tree.nodes, parent_frame)
+    page = row_at(tree.cells, frame * tree.stride)
+    for slot in range(parent[COUNT]):
+        entry = row_at(tree.cells, parent_frame * tree.stride + slot)
+        if entry[ID] == -node[NODE]:
+            summarise(entry, page, node, tree.cells.shape[1], width)
+            parent[DIRTY] = 1
+
+
 @kernel(_nrt=False)
 def _absorb_in_leaves(
     tree: Arrays,
     rule: Rule,
     batch: Batch,
     frames: Ints,
+    parent_frames: Ints,
     bounds: Ints,
     dealt: Ints,
     rejected: Ints,
@@ -160,18 +178,14 @@ def _absorb_in_leaves(
         rejected[leaf] = kept - start
         if kept < stop:
             node[DIRTY] = 1
+            if len(parent_frames):
+                _sum_into_parent(tree, width, frames[leaf], parent_frames[leaf])
 
 
 @kernel(_nrt=False)
 def _sum_into_parents(tree: Arrays, width: int, frames: Ints, parent_frames: Ints) -> None:
-    length = tree.cells.shape[1]
     for i in range(len(frames)):
-        node, parent = row_at(tree.nodes, frames[i]), row_at(tree.nodes, parent_frames[i])
-        for slot in range(parent[COUNT]):
-            entry = row_at(tree.cells, parent_frames[i] * tree.stride + slot)
-            if entry[ID] == -node[NODE]:
-                summarise(entry, row_at(tree.cells, frames[i] * tree.stride), node, length, width)
-                parent[DIRTY] = 1
+        _sum_into_parent(tree, width, frames[i], parent_frames[i])
 
 
 def sum_into_parents(pages: Pages, node_ids: Ints, parent_ids: Ints) -> None:
@@ -204,7 +218,8 @@ class Block:
         """Returns the rows that no entry took, and the leaf that each reached, leaf by leaf."""
         pages, parent_of = self._pages, self._parent_of
         reached = self._route_to_leaves()
-        cursors = np.bincount(reached)
+        cursors = np.zeros_like(parent_of)
+        _count(reached, cursors)
         leaves = np.flatnonzero(cursors)
         leaves = leaves[np.argsort(parent_of[leaves], kind="stable")]
         counts = cursors[leaves]
@@ -216,10 +231,8 @@ class Block:
         has_parents = pages.head[layout.HEIGHT] > 1
         for group in pages.in_groups(len(leaves)):
             frames = pages.load(leaves[group], 0)
-            self._absorb_in(frames, bounds[group.start :], dealt, rejected[group])
-            changed = leaves[group][rejected[group] < counts[group]]
-            if has_parents:
-                sum_into_parents(pages, changed, parent_of[changed])
+            parents = pages.fetch(parent_of[leaves[group]]) if has_parents else frames[:0]
+            self._absorb_in(frames, parents, bounds[group.start :], dealt, rejected[group])
         changed = leaves[rejected < counts]
         for _ in range(pages.head[layout.HEIGHT] - 2):
             changed = np.unique(parent_of[changed])
@@ -282,7 +295,7 @@ class Block:
 
         map_ranges(work, len(rows), _rows_per_task(self._width))
 
-    def _absorb_in(self, frames: Ints, bounds: Ints, dealt: Ints, rejected: Ints) -> None:
+    def _absorb_in(self, frames: Ints, parents: Ints, bounds: Ints, dealt: Ints, rejected: Ints) -> None:
         tree = self._pages.arrays
         tasks = (bounds[: len(frames)] - bounds[0]) // _rows_per_task(self._width)
         cuts = [0, *(np.flatnonzero(np.diff(tasks)) + 1).tolist(), len(frames)]
@@ -294,6 +307,7 @@ class Block:
                 self._rule,
                 self._batch,
                 frames[start:stop],
+                parents[start:stop],
                 bounds[start:],
                 dealt,
                 rejected[start:stop],

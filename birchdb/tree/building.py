@@ -45,7 +45,8 @@ class Builder:
         """Put the cells in pages, and return those pages' inner entries."""
         pages = self._pages
         groups, counts = self._grouped(cells, level)
-        order = np.argsort(groups, kind="stable")
+        # NumPy sorts small integers by counting.
+        order = np.argsort(groups.astype(np.min_scalar_type(len(counts))), kind="stable")
         nodes = np.zeros((len(counts), layout.NODE_FIELDS), np.int64)
         node_ids = pages.head[layout.NEXT_NODE_ID] + np.arange(len(counts))
         pages.head[layout.NEXT_NODE_ID] += len(counts)

@@ -26,6 +26,7 @@ from birchdb.compiled.lanes import (
     magnitude,
     past,
     prefetch,
+    prefetch_row,
     row_at,
     singles_of,
     store,
@@ -101,16 +102,6 @@ def fill_tile(
         transpose(columns)
 
 
-@subroutine(_nrt=False, forceinline=True)
-def prefetch_row(points: Any, row: int) -> None:
-    point, last = row_at(points, row), points.shape[1] - 1
-    j = 0
-    while j < last:
-        prefetch(point, j)
-        j += 16 if points.itemsize == 4 else 8
-    prefetch(point, last)
-
-
 @subroutine(_nrt=False)
 def find_closest(
     guide: Pointer,
@@ -145,7 +136,7 @@ def find_closest(
             # Ask for the next rows at an even pace, since the processor drops a long burst.
             credit += (stop - start) * 4 * SINGLES
             while credit > 0 and fetched < next_end:
-                prefetch_row(points, rows[fetched])
+                prefetch_row(row_at(points, rows[fetched]), width)
                 fetched, credit = fetched + 1, credit - width * count
             if rule.distance == D1:
                 for j in range(start, stop):

@@ -181,6 +181,8 @@ def propose_equal(cells: Floats, rule: Rule) -> Proposals:
         bits = (means[:, columns][suspects] + 0.0).view(np.uint64)
         salt = np.random.default_rng(0).integers(0, 2**63, bits.shape[1], np.uint64) * 2 + 1
         prints = ((bits ^ (bits >> 32)) * salt).sum(axis=1)
+        if np.diff(np.sort(prints)).all():
+            return proposals
         _, first, kind, counts = np.unique(prints, True, True, True)
         is_repeated = counts[kind] > 1
         suspects, twins = suspects[is_repeated], suspects[first[kind[is_repeated]]]
@@ -201,12 +203,12 @@ def choose(
     count = min(count, possible)
     surplus = min(int(count * _SURPLUS), (count + possible) // 2)
     limit = max(np.partition(extent, surplus - 1)[surplus - 1], threshold_squared)
-    allowed = np.flatnonzero(extent <= limit)
-    chosen = allowed[np.argsort(cost[allowed], kind="stable")[:count]]
-    is_chosen = np.zeros(len(cost), bool)
-    is_chosen[chosen] = True
+    cost[extent > limit] = np.inf
+    dearest = np.partition(cost, count - 1)[count - 1]
+    is_chosen = cost < dearest
+    is_chosen[np.flatnonzero(cost == dearest)[: count - is_chosen.sum()]] = True
     ends = np.cumsum([len(part.cost) for part in proposals])
-    return np.split(is_chosen, ends[:-1]), float(extent[chosen].max(initial=threshold_squared))
+    return np.split(is_chosen, ends[:-1]), float(extent[is_chosen].max(initial=threshold_squared))
 
 
 def groups_after(proposals: Proposals, is_chosen: Flags) -> tuple[Ints, int]:

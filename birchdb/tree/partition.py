@@ -6,7 +6,7 @@ from birchdb.arrays import Floats, Ints
 from birchdb.cf.algebra import gap_squared, summed
 from birchdb.cf.cells import MEAN
 from birchdb.compiled.jit import kernel, subroutine
-from birchdb.compiled.lanes import DOUBLES, Pointer, load, past, row_at, store, total, doubles_of
+from birchdb.compiled.lanes import DOUBLES, Pointer, load, past, prefetch_row, row_at, store, total, doubles_of
 from birchdb.compiled.threads import map_in_threads, map_ranges
 
 _SAMPLE = 24  # The cells that choose the direction of a cut.
@@ -66,6 +66,8 @@ def _cut(
 
     everything = 0.0
     for i in range(count):
+        if i + 2 < count:
+            prefetch_row(past(row_at(cells, members[i + 2]), MEAN), width)
         places[i] = _along(past(row_at(cells, members[i]), MEAN), centre, direction, width)
         everything += places[i]
     border, low_sum, low_count = everything / count, 0.0, 0
