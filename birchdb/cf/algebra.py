@@ -10,13 +10,13 @@ from birchdb.compiled.jit import kernel, subroutine
 from birchdb.compiled.lanes import (
     DOUBLES,
     Pointer,
+    doubles_of,
     load,
     magnitude,
     past,
     row_at,
     store,
     total,
-    doubles_of,
 )
 from birchdb.compiled.threads import map_ranges, thread_count
 

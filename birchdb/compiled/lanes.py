@@ -201,13 +201,17 @@ def store_singles(_: Any, pointer: Any, start: Any, values: Any) -> Any:
 @intrinsic
 def doubles_of(_: Any, value: Any) -> Any:
     """DOUBLES copies of a number."""
-    return _doubles(types.float64), lambda _, builder, __, args: _broadcast(builder, *args, DOUBLES)
+    return _doubles(types.float64), lambda _, builder, __, args: _broadcast(
+        builder, args[0], DOUBLES
+    )
 
 
 @intrinsic
 def singles_of(_: Any, value: Any) -> Any:
     """SINGLES copies of a number."""
-    return _singles(types.float32), lambda _, builder, __, args: _broadcast(builder, *args, SINGLES)
+    return _singles(types.float32), lambda _, builder, __, args: _broadcast(
+        builder, args[0], SINGLES
+    )
 
 
 @intrinsic
@@ -259,21 +263,18 @@ def transpose(_: Any, pointer: Any) -> Any:
     """Turn SINGLES rows of DOUBLES float32 values into DOUBLES rows of SINGLES, in place."""
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        half = SINGLES // 2
-        vector = ir.VectorType(ir.FloatType(), half)
+        vector = ir.VectorType(ir.FloatType(), SINGLES // 2)
         start = builder.bitcast(args[0], vector.as_pointer())
         places = [builder.gep(start, [_INT(i)], source_etype=vector) for i in range(2 * DOUBLES)]
-        for side in (0, 1):
-            parts = [builder.load(at, align=1, typ=vector) for at in places[side * DOUBLES :][:DOUBLES]]
-            for _ in range(DOUBLES.bit_length() - 1):  # Even places first, then odd ones.
-                parts = [
-                    builder.shuffle_vector(low, high, _numbers(range(odd, SINGLES, 2)))
-                    for odd in (0, 1)
-                    for low, high in zip(parts[::2], parts[1::2], strict=True)
-                ]
-            columns = parts if not side else [v for pair in zip(columns, parts) for v in pair]
-        for values, at in zip(columns, places, strict=True):
-            builder.store(values, at, align=1)
+        parts = [builder.load(place, align=1, typ=vector) for place in places]
+        for _ in range(DOUBLES.bit_length() - 1):  # Each round puts the even places first.
+            parts = [
+                builder.shuffle_vector(low, high, _numbers(range(odd, SINGLES, 2)))
+                for odd in (0, 1)
+                for low, high in zip(parts[::2], parts[1::2], strict=True)
+            ]
+        for values, place in zip(parts, places, strict=True):
+            builder.store(values, place, align=1)
 
     return types.none(pointer), generate
 

@@ -12,8 +12,8 @@ from numpy.typing import NDArray
 
 from birchdb.arrays import Floats, Ints
 from birchdb.compiled.jit import subroutine
+from birchdb.compiled.lanes import intrinsic
 from birchdb.errors import InvalidValueError
-from birchdb.methods.nearest_lanes import instructions
 
 Words = NDArray[np.uint64]
 
@@ -87,7 +87,7 @@ class SampleIndex:
         return np.where(self._codes[places] == items, self._ranks[places], -1)
 
 
-@instructions
+@intrinsic
 def count_bits(typing_context: Any, word: Any) -> Any:
     return types.int64(types.uint64), lambda context, builder, _, values: builder.ctpop(values[0])
 

@@ -207,7 +207,8 @@ def encode_vectors(tx: Transaction, matrix: Floats) -> list[Any]:
         arrays["cells"]["value"] = matrix
         return _as_bytes(arrays[:, None])
     if width > MAX_NARROW_FEATURES:
-        return encode_blobs(matrix)
+        # sqlite3 binds a row of an array as a blob, with no copy on our side.
+        return list(matrix.astype("<f8", copy=False))
     text = orjson.dumps(np.ascontiguousarray(matrix), option=orjson.OPT_SERIALIZE_NUMPY).decode()
     return text[1:-1].replace("],", "]\n").splitlines()
 

@@ -14,9 +14,10 @@ from birchdb.cf.cells import ID
 from birchdb.compiled.jit import kernel, subroutine
 from birchdb.compiled.lanes import SINGLES, past, row_at
 from birchdb.compiled.threads import map_in_threads, map_ranges
+from birchdb.compiled.tiles import Singles, blank_tile
 from birchdb.tree import layout
 from birchdb.tree.batches import Batch
-from birchdb.tree.guides import Singles, blank_guides, blank_tile, draw_guide, find_closest
+from birchdb.tree.guides import blank_guides, draw_guide, find_closest
 from birchdb.tree.layout import COUNT, DIRTY, LEVEL, NODE, Arrays
 from birchdb.tree.pages import Pages, slots_of
 from birchdb.tree.splitting import summarise
@@ -295,7 +296,9 @@ class Block:
 
         map_ranges(work, len(rows), _rows_per_task(self._width))
 
-    def _absorb_in(self, frames: Ints, parents: Ints, bounds: Ints, dealt: Ints, rejected: Ints) -> None:
+    def _absorb_in(
+        self, frames: Ints, parents: Ints, bounds: Ints, dealt: Ints, rejected: Ints
+    ) -> None:
         tree = self._pages.arrays
         tasks = (bounds[: len(frames)] - bounds[0]) // _rows_per_task(self._width)
         cuts = [0, *(np.flatnonzero(np.diff(tasks)) + 1).tolist(), len(frames)]

@@ -13,7 +13,16 @@ from birchdb.arrays import Flags, Floats, Ints
 from birchdb.cf.algebra import Rule, extent_squared, scatter
 from birchdb.cf.cells import MEAN, ROWS, WEIGHT, features_of
 from birchdb.compiled.jit import kernel, subroutine
-from birchdb.compiled.lanes import DOUBLES, Pointer, doubles_of, if_less, least_lane, load, row_at, store
+from birchdb.compiled.lanes import (
+    DOUBLES,
+    Pointer,
+    doubles_of,
+    if_less,
+    least_lane,
+    load,
+    row_at,
+    store,
+)
 from birchdb.compiled.threads import map_ranges
 from birchdb.tree.partition import partition
 
@@ -166,7 +175,8 @@ def propose_nearest(cells: Floats, rule: Rule, *, looks_ahead: bool) -> Proposal
 
     def work(start: int, stop: int) -> None:
         heights = rule.metric.shape[1], size, _PLACE + 1
-        scratch = *(np.empty((n, size + DOUBLES)) for n in heights), np.empty(size + 1, np.int64)
+        columns, costs, state = (np.empty((height, size + DOUBLES)) for height in heights)
+        scratch = columns, costs, state, np.empty(size + 1, np.int64)
         _ward(cells, rule, order, bounds[start : stop + 1], looks_ahead, proposals, *scratch)
 
     map_ranges(work, len(counts), _WINDOWS_PER_TASK)

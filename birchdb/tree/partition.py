@@ -6,7 +6,17 @@ from birchdb.arrays import Floats, Ints
 from birchdb.cf.algebra import gap_squared, summed
 from birchdb.cf.cells import MEAN
 from birchdb.compiled.jit import kernel, subroutine
-from birchdb.compiled.lanes import DOUBLES, Pointer, load, past, prefetch_row, row_at, store, total, doubles_of
+from birchdb.compiled.lanes import (
+    DOUBLES,
+    Pointer,
+    doubles_of,
+    load,
+    past,
+    prefetch_row,
+    row_at,
+    store,
+    total,
+)
 from birchdb.compiled.threads import map_in_threads, map_ranges
 
 _SAMPLE = 24  # The cells that choose the direction of a cut.

@@ -254,7 +254,9 @@ def upgrade() -> None:
     )
     if op.get_bind().dialect.name == "postgresql":
         # Doubles do not compress, and trying costs a third of the time to write a wide tree.
+        # A row that fits in a page is written twice as fast whole as in slices.
         op.execute(
             "ALTER TABLE birchdb_entries "
-            "ALTER mean SET STORAGE EXTERNAL, ALTER ssd SET STORAGE EXTERNAL"
+            "ALTER mean SET STORAGE EXTERNAL, ALTER ssd SET STORAGE EXTERNAL, "
+            "SET (toast_tuple_target = 8160)"
         )
