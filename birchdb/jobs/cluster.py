@@ -53,7 +53,8 @@ def draft_clusters(tree: OpenTree, asked: Asked) -> Draft:
     _freeze_scale(tree, asked)
     with tree.reading() as access:
         before = Predecessor.read(access)
-        leaves = _read_leaves(access, method.name, method.max_entries(access.record.shape.width))
+        most = method.max_entries(access.record.shape.width)
+        leaves = _read_leaves(tree, access, method.name, most)
     if asked.clusterer is not None and (leaves.factors == 1).all():
         # Its metric may be one of angles, which a shift would change.
         leaves = replace(leaves, origin=np.zeros_like(leaves.origin))
@@ -104,7 +105,7 @@ def _freeze_scale(tree: OpenTree, asked: Asked) -> None:
             engine.freeze_scale()
 
 
-def _read_leaves(access: Access, method: str, most: int) -> Leaves:
+def _read_leaves(tree: OpenTree, access: Access, method: str, most: int) -> Leaves:
     size = access.require_rows()
     metric = np.array(page_reads.read_head(access.tx, access.tree_id).metric)
     ids: list[Ints] = []
@@ -121,7 +122,11 @@ def _read_leaves(access: Access, method: str, most: int) -> Leaves:
             raise damage("its head miscounts its entries")
 
     if size.n_entries <= most:
-        features = Features.concatenate(list(chunks()))
+        if cached := tree.cached_entries(size.version):
+            features = cached[1]
+            ids, weights = [cached[0]], [features.n]
+        else:
+            features = Features.concatenate(list(chunks()))
         leaf_of_entry = np.arange(len(features))
     else:
         from birchdb.tree.condensing import condensed

@@ -21,6 +21,8 @@ from birchdb.store.transaction import Transaction
 from birchdb.tree.settings import TreeSettings
 
 if TYPE_CHECKING:
+    from birchdb.arrays import Ints
+    from birchdb.cf.features import Features
     from birchdb.store.pager import Pager
     from birchdb.store.rows import RowStore
 
@@ -252,6 +254,14 @@ class OpenTree:
                 self.record = found  # Another job created it, which holds even if this write fails.
             record = found or catalog.add_tree(tx, record)
         return catalog.current(tx, record, lock=True)
+
+    def cached_entries(self, version: int) -> tuple[Ints, Features] | None:
+        """The entries of this version, if the cache holds them all and is not lent to a writer."""
+        turn = Turn(self)
+        try:
+            return self._pager.cached_entries(version) if turn.acquire(0) and self._pager else None
+        finally:
+            turn.release()
 
     def discard_cache(self) -> None:
         self._pager, self._may_keep_cache = None, False

@@ -18,7 +18,9 @@ from contextlib import contextmanager
 
 import numpy as np
 
-from birchdb.cf.cells import CHANGED, ID
+from birchdb.arrays import Ints
+from birchdb.cf.cells import CHANGED, ID, features_of
+from birchdb.cf.features import Features
 from birchdb.store import bulk, page_rows, page_tables
 from birchdb.store.page_head import Head, read_head, read_version, update_head
 from birchdb.store.page_source import StoredPages
@@ -26,7 +28,7 @@ from birchdb.store.transaction import Transaction
 from birchdb.tree import layout
 from birchdb.tree.engine import CFTree
 from birchdb.tree.forwards import Forwards
-from birchdb.tree.layout import NODE
+from birchdb.tree.layout import LEVEL, NODE
 from birchdb.tree.pages import Changes
 from birchdb.tree.settings import TreeSettings
 from birchdb.tree.values import damage
@@ -42,6 +44,17 @@ class Pager:
     def discard(self) -> None:
         """Drop the cache. It may be ahead of the rows after a failed or uncertain commit."""
         self._cached = None
+
+    def cached_entries(self, version: int) -> tuple[Ints, Features] | None:
+        """The entries by ascending id, if the cache's leaves hold all those of this version."""
+        if not self._cached or self._cached[1].version != version:
+            return None
+        tree, pages = self._cached[0], self._cached[0].summary.pages
+        rows = pages.rows_of(np.flatnonzero(pages.nodes[:, LEVEL] == 0))
+        if len(rows) != tree.n_entries:
+            return None
+        rows = rows[np.argsort(pages.cells[rows, ID])]
+        return pages.cells[rows, ID].astype(np.int64), features_of(pages.cells)[rows]
 
     @contextmanager
     def writing(self, tx: Transaction) -> Iterator[CFTree]:
