@@ -1,7 +1,7 @@
 """The merges of complete, average, centroid and Ward linkage.
 
-Both kernels keep, for each live cluster, a neighbour and a bound. Of any two clusters, one has a
-bound no greater than their distance, since a new cluster looks at all the others. So the least
+Two of the kernels keep a neighbour and a bound for each live cluster. Of any two clusters, one has
+a bound no greater than their distance, since a new cluster looks at all the others. So the least
 bound names the closest pair, unless its neighbour is gone; only then is it searched for again.
 """
 
@@ -32,16 +32,15 @@ def closest_pairs(name: str, summary: Summary) -> tuple[Ints, Floats]:
     weight = summary.n.astype(np.float64)
     pairs, heights = np.empty((count - 1, 2), np.int64), np.empty(count - 1)
     slots, values = np.empty((5, count), np.int64), np.empty((5, count))
-    if rule >= CENTROID and width <= MAX_MATRIX_FREE_FEATURES:
-        columns = as_columns(summary.mean)
-        _merge_centres(
-            rule == WARD, columns, np.empty(width), weight, slots, values, pairs, heights
-        )
-    else:
+    if rule < CENTROID or width > MAX_MATRIX_FREE_FEATURES:
         radii = summary.ssd / summary.n if rule == AVERAGE else None
         matrix = distance_matrix(summary.mean, radii, squared=rule >= CENTROID)
         _merge_in_matrix(rule, matrix, weight, slots, values, pairs, heights)
-    return pairs, heights
+        return pairs, heights
+    merge = _merge_along_chains if rule == WARD else _merge_centres
+    merge(as_columns(summary.mean), np.empty(width), weight, slots, values, pairs, heights)
+    order = np.argsort(heights, kind="stable") if rule == WARD else slice(None)
+    return pairs[order], heights[order]
 
 
 @subroutine(_nrt=False)
@@ -51,9 +50,68 @@ def _weigh_for_ward(row: Floats, weight: Floats, own: float, stop: int, out: Flo
         out[j] = row[j] * (2 * own * weight[j] / (own + weight[j]))
 
 
+@subroutine(_nrt=False)
+def _join(
+    columns: Floats, weight: Floats, name: Ints, slot_of: Ints, a: int, b: int, last: int
+) -> None:
+    """Slot `a` takes in the later slot `b`, and the last live cluster moves there."""
+    weight[a] += weight[b]
+    for f in range(len(columns)):
+        columns[f, a] += (columns[f, b] - columns[f, a]) * (weight[b] / weight[a])
+    copy_column(columns, last, b)
+    name[b], weight[b] = name[last], weight[last]
+    slot_of[name[b]] = b
+
+
+@kernel(_nrt=False)
+def _merge_along_chains(
+    columns: Floats,
+    point: Floats,
+    weight: Floats,
+    slots: Ints,
+    values: Floats,
+    pairs: Ints,
+    heights: Floats,
+) -> None:
+    """Ward's merges, out of order: follow nearest neighbours until two are each other's.
+
+    That takes three searches a merge, where bounds take ever more as the columns grow.
+    """
+    name, slot_of, chain, is_chained = slots[0], slots[1], slots[2], slots[3]
+    row, weighed, link, formed_at = values[0], values[1], values[2], values[3]
+    count = len(weight)
+    for i in range(count):
+        name[i] = slot_of[i] = i
+        is_chained[i] = formed_at[i] = 0
+    top, step = -1, 0
+    while step < count - 1:
+        live = count - step
+        if top < 0:
+            top, chain[0], link[0], is_chained[name[0]] = 0, name[0], np.inf, 1
+        a = slot_of[chain[top]]
+        read_column(columns, a, point)
+        squared_distances(columns, point, 0, live, row)
+        _weigh_for_ward(row, weight, weight[a], live, weighed)
+        weighed[a] = np.inf
+        b = position_of_least(weighed, live)
+        b = b if b != a else (a + 1) % live  # Every distance has overflowed.
+        if top == 0 or (weighed[b] < link[top] and not is_chained[name[b]]):
+            top += 1
+            chain[top], link[top], is_chained[name[b]] = name[b], weighed[b], 1
+            continue
+        first, second = chain[top - 1], chain[top]
+        # Rounding must not sort a merge before one that it builds on.
+        height = max(np.sqrt(link[top]), formed_at[first], formed_at[second])
+        pairs[step, 0], pairs[step, 1], heights[step] = first, second, height
+        formed_at[first] = formed_at[second] = height
+        is_chained[first] = is_chained[second] = 0
+        b = slot_of[first]
+        _join(columns, weight, name, slot_of, min(a, b), max(a, b), live - 1)
+        top, step = top - 2, step + 1
+
+
 @kernel(_nrt=False)
 def _merge_centres(
-    ward: bool,
     columns: Floats,
     point: Floats,
     weight: Floats,
@@ -64,7 +122,7 @@ def _merge_centres(
 ) -> None:
     """Live clusters fill the first slots. Each goes by the name of one of its entries."""
     name, slot_of, neighbour, searched, changed = slots[0], slots[1], slots[2], slots[3], slots[4]
-    bound, row, weighed = values[0], values[1], values[2 if ward else 1]
+    bound, row = values[0], values[1]
     count = len(weight)
     for i in range(count):
         name[i] = slot_of[i] = neighbour[i] = i
@@ -83,22 +141,14 @@ def _merge_centres(
                 pairs[step, 0], pairs[step, 1], heights[step] = name[a], name[b], np.sqrt(bound[a])
                 step += 1
                 changed[name[a]] = changed[name[b]] = step
-                a, b = min(a, b), max(a, b)
-                weight[a] += weight[b]
-                for f in range(len(columns)):
-                    columns[f, a] += (columns[f, b] - columns[f, a]) * (weight[b] / weight[a])
-                stop = live - 1
-                copy_column(columns, stop, b)
-                name[b], weight[b], bound[b] = name[stop], weight[stop], bound[stop]
-                neighbour[b], searched[b] = neighbour[stop], searched[stop]
-                slot_of[name[b]] = b
+                a, b, stop = min(a, b), max(a, b), live - 1
+                _join(columns, weight, name, slot_of, a, b, stop)
+                bound[b], neighbour[b], searched[b] = bound[stop], neighbour[stop], searched[stop]
         read_column(columns, a, point)
         squared_distances(columns, point, 0, stop, row)
-        if ward:
-            _weigh_for_ward(row, weight, weight[a], stop, weighed)
-        weighed[a] = np.inf
-        nearest = position_of_least(weighed, stop)
-        neighbour[a], bound[a], searched[a] = name[nearest], weighed[nearest], step
+        row[a] = np.inf
+        nearest = position_of_least(row, stop)
+        neighbour[a], bound[a], searched[a] = name[nearest], row[nearest], step
 
 
 @subroutine(_nrt=False, inline="always")

@@ -23,6 +23,7 @@ from birchdb.tree.pages import Pages, slots_of
 from birchdb.tree.splitting import summarise
 
 _VALUES_PER_TASK = 2**18
+_LEAST_ROWS_PER_TASK = 2048  # Fewer would leave most tiles part full.
 _ROW_OVERHEAD = 16  # A row's fixed cost, in values.
 
 
@@ -203,7 +204,7 @@ def sum_into_parents(pages: Pages, node_ids: Ints, parent_ids: Ints) -> None:
 
 
 def _rows_per_task(width: int) -> int:
-    return max(_VALUES_PER_TASK // (width + _ROW_OVERHEAD), 2048)
+    return max(_VALUES_PER_TASK // (width + _ROW_OVERHEAD), _LEAST_ROWS_PER_TASK)
 
 
 class Block:
