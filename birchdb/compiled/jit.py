@@ -77,8 +77,9 @@ def _explain_wait(detail: str) -> None:
 
 @cache
 def _source_digest(module_name: str) -> str:
-    """A digest of a module and of the birchdb modules whose functions it can reach."""
+    """A digest of a module, the birchdb modules whose functions it can reach, and their numbers."""
     modules: dict[str, ModuleType] = {}
+    numbers = []  # An imported constant does not say where it came from.
     pending = [module_name]
     while pending:
         name = pending.pop()
@@ -89,5 +90,7 @@ def _source_digest(module_name: str) -> str:
             home = value.__name__ if inspect.ismodule(value) else getattr(value, "__module__", None)
             if isinstance(home, str) and home.startswith("birchdb."):
                 pending.append(home)
+            elif isinstance(value, int | float):
+                numbers.append(value)
     sources = (Path(inspect.getfile(modules[name])).read_bytes() for name in sorted(modules))
-    return xxhash.xxh3_64_hexdigest(b"".join(sources))
+    return xxhash.xxh3_64_hexdigest(b"".join(sources) + repr(numbers).encode())
