@@ -25,6 +25,7 @@ RADIUS, DIAMETER, CENTROID = range(3)
 
 # By its radius alone, an entry of n points would swallow one that is T * sqrt(n) away.
 FARTHEST_IN_THRESHOLDS = 3.0
+_WORTH_LANES = 4
 _WORTH_THREADS = 2**18
 
 
@@ -40,6 +41,11 @@ class Rule(NamedTuple):
 @subroutine(_nrt=False, forceinline=True)
 def gap_squared(a: Pointer, b: Pointer, metric: Pointer, width: int) -> float:
     """Between two centres."""
+    if width < _WORTH_LANES:
+        squares = 0.0
+        for j in range(width):
+            squares += (a[j] - b[j]) * (a[j] - b[j]) * metric[j]
+        return squares
     sums = doubles_of(0)
     for j in range(0, width, DOUBLES):
         gap = load(a, j, width) - load(b, j, width)

@@ -32,7 +32,8 @@ from birchdb.compiled.lanes import (
 Singles = NDArray[np.float32]
 MINUS_PRODUCTS, SQUARED_GAPS, GAPS = range(3)
 AT_ONCE = 4  # The centres that share each load of the tile.
-_STRETCH = 32  # Columns.
+_STRETCH = 32  # Columns between two requests for rows.
+_AHEAD = 64  # Columns.
 
 
 def blank_tile(width: int) -> Singles:
@@ -43,14 +44,26 @@ def blank_tile(width: int) -> Singles:
 def fill_tile(tile: Pointer, points: Any, rows: Pointer, count: int, frame: Pointer) -> None:
     """With `(points[rows] - origin) * gain - shift`. `frame` holds those three, end to end."""
     width = points.shape[1]
-    for j in range(0, width, DOUBLES):
-        origin, gain = load(frame, j, width), load(past(frame, width), j, width)
-        shift, columns = load(past(frame, 2 * width), j, width), past(tile, j * SINGLES)
+    for j in range(0, width, 2 * DOUBLES):
+        k = j + DOUBLES
+        low, high = _frame_at(frame, j, width), _frame_at(frame, k, width)
         for i in range(count):
-            point = row_at(points, rows[i])
-            prefetch(point, j + _STRETCH)
-            store_rounded(columns, i * DOUBLES, (load(point, j, width) - origin) * gain - shift)
-        transpose(columns)
+            point, place = row_at(points, rows[i]), past(tile, i * DOUBLES)
+            prefetch(point, j + _AHEAD)
+            store_rounded(place, j * SINGLES, (load(point, j, width) - low[0]) * low[1] - low[2])
+            if k < width:
+                store_rounded(
+                    place, k * SINGLES, (load(point, k, width) - high[0]) * high[1] - high[2]
+                )
+        transpose(past(tile, j * SINGLES))
+        if k < width:
+            transpose(past(tile, k * SINGLES))
+
+
+@subroutine(_nrt=False, forceinline=True)
+def _frame_at(frame: Pointer, j: int, width: int) -> tuple[Vector, Vector, Vector]:
+    gains, shifts = past(frame, width), past(frame, 2 * width)
+    return load(frame, j, width), load(gains, j, width), load(shifts, j, width)
 
 
 @subroutine(_nrt=False, forceinline=True)
