@@ -9,28 +9,21 @@ from typing import Any
 import numpy as np
 
 from birchdb.arrays import Floats, Ints
-from birchdb.cf.algebra import Rule, absorb, fits
+from birchdb.cf.algebra import Rule, absorb, scatter, try_union
 from birchdb.cf.cells import ID
-from birchdb.compiled.jit import kernel
-from birchdb.compiled.lanes import past, row_at
+from birchdb.compiled.jit import kernel, subroutine
+from birchdb.compiled.lanes import SINGLES, past, row_at
 from birchdb.compiled.threads import map_in_threads, map_ranges
+from birchdb.compiled.tiles import Singles, blank_tile
 from birchdb.tree import layout
 from birchdb.tree.batches import Batch
-from birchdb.tree.guides import (
-    MOST_IN_FLIGHT,
-    QUAD,
-    Singles,
-    blank_guides,
-    blank_local,
-    draw_guide,
-    find_closest,
-    rows_in_flight,
-)
+from birchdb.tree.guides import blank_guides, draw_guide, find_closest
 from birchdb.tree.layout import COUNT, DIRTY, LEVEL, NODE, Arrays
 from birchdb.tree.pages import Pages, slots_of
 from birchdb.tree.splitting import summarise
 
 _VALUES_PER_TASK = 2**18
+_LEAST_ROWS_PER_TASK = 2048  # Fewer would leave most tiles part full.
 _ROW_OVERHEAD = 16  # A row's fixed cost, in values.
 
 
@@ -62,13 +55,13 @@ def _route(
     guide_of: Ints,
     guides: Singles,
     references: Floats,
-    local: Singles,
+    tile: Singles,
     scratch: Ints,
 ) -> None:
     """Move each row down from the node that it has `reached`, for as long as there are guides."""
     at, guide_for, length = row_at(reached, 0), row_at(guide_of, 0), tree.cells.shape[1]
     ends, places, dealt = row_at(scratch, 0), row_at(scratch, 1), row_at(scratch, 2)
-    slots = row_at(scratch, 3)
+    slots = row_at(tile, 0)
     for _ in range(steps):
         # Sort by guide, which counts from 1: the rows that have none come first, and stay put.
         for guide in range(len(guides) + 2):
@@ -83,23 +76,29 @@ def _route(
             cursor[0] += 1
         for guide in range(len(guides)):
             start, stop = ends[guide], ends[guide + 1]
-            if start < stop:
-                frame = row_at(tree.frame_of, 0)[at[places[start]]]
+            for first in range(start, stop, SINGLES):
+                frame = row_at(tree.frame_of, 0)[at[places[first]]]
                 page, count = row_at(tree.cells, frame * tree.stride), tree.nodes[frame, COUNT]
+                size = SINGLES if first + SINGLES < stop else stop - first
                 find_closest(
                     row_at(guides, guide),
                     row_at(references, guide),
                     count,
                     points,
-                    past(dealt, start),
-                    stop - start,
-                    len(rows) - start,
+                    past(dealt, first),
+                    size,
+                    len(rows) - first,
                     rule,
-                    row_at(local, 0),
                     slots,
                 )
-                for i in range(stop - start):
-                    at[places[start + i]] = -int(page[slots[i] * length + ID])
+                for i in range(size):
+                    at[places[first + i]] = -int(page[int(slots[i]) * length + ID])
+
+
+@kernel(_nrt=False)
+def _count(reached: Ints, counts: Ints) -> None:
+    for i in range(len(reached)):
+        row_at(counts, row_at(reached, 0)[i])[0] += 1
 
 
 @kernel(_nrt=False)
@@ -111,34 +110,48 @@ def _deal(rows: Ints, reached: Ints, cursors: Ints, dealt: Ints) -> None:
         cursor[0] += 1
 
 
+@subroutine(_nrt=False)
+def _sum_into_parent(tree: Arrays, width: int, frame: int, parent_frame: int) -> None:
+    node, parent = row_at(tree.nodes, frame), row_at(tree.nodes, parent_frame)
+    page = row_at(tree.cells, frame * tree.stride)
+    for slot in range(parent[COUNT]):
+        entry = row_at(tree.cells, parent_frame * tree.stride + slot)
+        if entry[ID] == -node[NODE]:
+            summarise(entry, page, node, tree.cells.shape[1], width)
+            parent[DIRTY] = 1
+
+
 @kernel(_nrt=False)
 def _absorb_in_leaves(
     tree: Arrays,
     rule: Rule,
     batch: Batch,
     frames: Ints,
+    parent_frames: Ints,
     bounds: Ints,
     dealt: Ints,
     rejected: Ints,
     usual_weight: float,
     guides: Singles,
     references: Floats,
-    local: Singles,
-    slots: Ints,
+    tile: Singles,
+    scatters: Floats,
 ) -> None:
     """Leaf i takes `dealt[bounds[i]:bounds[i + 1]]`, and moves the rows it rejects to the front."""
     width, length = rule.metric.shape[1], tree.cells.shape[1]
     guide, reference = row_at(guides, 0), row_at(references, 0)
-    rows, closest = row_at(dealt, 0), row_at(slots, 0)
-    tile, end = rows_in_flight(width), bounds[len(frames)]
+    rows, closest = row_at(dealt, 0), row_at(tile, 0)
+    end = bounds[len(frames)]
     for leaf in range(len(frames)):
         node = row_at(tree.nodes, frames[leaf])
         page, count = row_at(tree.cells, frames[leaf] * tree.stride), node[COUNT]
         draw_guide(guide, reference, page, count, rule, usual_weight)
+        for slot in range(count):
+            scatters[slot] = scatter(past(page, slot * length), row_at(rule.metric, 0), width)
         start, stop = bounds[leaf], bounds[leaf + 1]
         kept = start
-        for first in range(start, stop, tile):
-            last = first + tile if first + tile < stop else stop
+        for first in range(start, stop, SINGLES):
+            last = first + SINGLES if first + SINGLES < stop else stop
             find_closest(
                 guide,
                 reference,
@@ -148,14 +161,16 @@ def _absorb_in_leaves(
                 last - first,
                 end - first,
                 rule,
-                row_at(local, 0),
                 closest,
             )
             for i in range(first, last):
-                row, entry = rows[i], past(page, closest[i - first] * length)
-                point = row_at(batch.points, row)
+                row, slot = rows[i], int(closest[i - first])
+                point, entry = row_at(batch.points, row), past(page, slot * length)
+                known = row_at(scatters, slot)
                 weight = row_at(batch.weights, row)[0] if len(batch.weights) else 1.0
-                if fits(entry, weight, point, 0.0, rule):
+                fits, spread = try_union(entry, weight, point, known[0], rule)
+                if fits:
+                    known[0] = spread
                     absorb(entry, weight, 1.0, point, width)
                     if len(batch.holders):
                         row_at(batch.holders, row)[0] = int(entry[ID])
@@ -165,18 +180,14 @@ def _absorb_in_leaves(
         rejected[leaf] = kept - start
         if kept < stop:
             node[DIRTY] = 1
+            if len(parent_frames):
+                _sum_into_parent(tree, width, frames[leaf], parent_frames[leaf])
 
 
 @kernel(_nrt=False)
 def _sum_into_parents(tree: Arrays, width: int, frames: Ints, parent_frames: Ints) -> None:
-    length = tree.cells.shape[1]
     for i in range(len(frames)):
-        node, parent = row_at(tree.nodes, frames[i]), row_at(tree.nodes, parent_frames[i])
-        for slot in range(parent[COUNT]):
-            entry = row_at(tree.cells, parent_frames[i] * tree.stride + slot)
-            if entry[ID] == -node[NODE]:
-                summarise(entry, row_at(tree.cells, frames[i] * tree.stride), node, length, width)
-                parent[DIRTY] = 1
+        _sum_into_parent(tree, width, frames[i], parent_frames[i])
 
 
 def sum_into_parents(pages: Pages, node_ids: Ints, parent_ids: Ints) -> None:
@@ -193,7 +204,7 @@ def sum_into_parents(pages: Pages, node_ids: Ints, parent_ids: Ints) -> None:
 
 
 def _rows_per_task(width: int) -> int:
-    return _VALUES_PER_TASK // (width + _ROW_OVERHEAD)
+    return max(_VALUES_PER_TASK // (width + _ROW_OVERHEAD), _LEAST_ROWS_PER_TASK)
 
 
 class Block:
@@ -209,7 +220,8 @@ class Block:
         """Returns the rows that no entry took, and the leaf that each reached, leaf by leaf."""
         pages, parent_of = self._pages, self._parent_of
         reached = self._route_to_leaves()
-        cursors = np.bincount(reached)
+        cursors = np.zeros_like(parent_of)
+        _count(reached, cursors)
         leaves = np.flatnonzero(cursors)
         leaves = leaves[np.argsort(parent_of[leaves], kind="stable")]
         counts = cursors[leaves]
@@ -221,10 +233,8 @@ class Block:
         has_parents = pages.head[layout.HEIGHT] > 1
         for group in pages.in_groups(len(leaves)):
             frames = pages.load(leaves[group], 0)
-            self._absorb_in(frames, bounds[group.start :], dealt, rejected[group])
-            changed = leaves[group][rejected[group] < counts[group]]
-            if has_parents:
-                sum_into_parents(pages, changed, parent_of[changed])
+            parents = pages.fetch(parent_of[leaves[group]]) if has_parents else frames[:0]
+            self._absorb_in(frames, parents, bounds[group.start :], dealt, rejected[group])
         changed = leaves[rejected < counts]
         for _ in range(pages.head[layout.HEIGHT] - 2):
             changed = np.unique(parent_of[changed])
@@ -281,13 +291,15 @@ class Block:
         atlas = guide_of, guides, references
 
         def work(start: int, stop: int) -> None:
-            part, room = slice(start, stop), max(stop - start, len(frames)) + QUAD
-            scratch = blank_local(self._width), np.empty((4, room), np.int64)
+            part, room = slice(start, stop), max(stop - start, len(frames)) + 2
+            scratch = blank_tile(self._width), np.empty((3, room), np.int64)
             _route(tree, rule, points, rows[part], reached[part], steps, *atlas, *scratch)
 
         map_ranges(work, len(rows), _rows_per_task(self._width))
 
-    def _absorb_in(self, frames: Ints, bounds: Ints, dealt: Ints, rejected: Ints) -> None:
+    def _absorb_in(
+        self, frames: Ints, parents: Ints, bounds: Ints, dealt: Ints, rejected: Ints
+    ) -> None:
         tree = self._pages.arrays
         tasks = (bounds[: len(frames)] - bounds[0]) // _rows_per_task(self._width)
         cuts = [0, *(np.flatnonzero(np.diff(tasks)) + 1).tolist(), len(frames)]
@@ -299,13 +311,14 @@ class Block:
                 self._rule,
                 self._batch,
                 frames[start:stop],
+                parents[start:stop],
                 bounds[start:],
                 dealt,
                 rejected[start:stop],
                 self._usual_weight,
                 *blank_guides(1, tree.stride, self._width),
-                blank_local(self._width),
-                np.empty(MOST_IN_FLIGHT, np.int64),
+                blank_tile(self._width),
+                np.empty(tree.stride),
             )
 
         map_in_threads(work, range(len(cuts) - 1))
