@@ -89,7 +89,7 @@ def as_floats(array: NDArray[Any]) -> NDArray[Any]:
 def _two_dimensional(source: Any, name: str) -> NDArray[Any]:
     if hasattr(source, "toarray"):
         raise SourceError(f"{name} is sparse; make it dense with .toarray()")
-    if isinstance(source, np.ndarray) and np.any(getattr(source, "mask", False)):
+    if isinstance(source, np.ndarray) and hasattr(source, "mask") and np.any(source.mask):
         raise SourceError(f"{name} has masked values; use .filled(), or drop their rows")
     try:
         array = np.asarray(source)

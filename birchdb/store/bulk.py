@@ -12,7 +12,7 @@ from sqlalchemy import ARRAY, BigInteger, Boolean, Double, Integer, LargeBinary,
 from birchdb.arrays import Floats, Ints
 from birchdb.errors import CorruptionError
 from birchdb.limits import MAX_NARROW_FEATURES
-from birchdb.store.transaction import Transaction, quote
+from birchdb.store.transaction import EncodedDoubles, Transaction, quote
 from birchdb.store.value_lists import among
 
 _VARIABLES_PER_STATEMENT = 2_000  # Past this, preparing the statement costs more than it saves.
@@ -62,7 +62,7 @@ def upsert_chunks(
         _copy(tx, table, iter(chunks))
     elif len(ids):
         for columns in chunks:
-            if tx.is_postgres:  # Only COPY takes a vector in its encoded form.
+            if tx.is_postgres:
                 columns = {name: _as_arrays(values) for name, values in columns.items()}
             _insert_many(tx, table, columns, _on_conflict(table))
 
@@ -90,7 +90,7 @@ def _row_count(columns: Columns) -> int:
 def _as_arrays(values: Any) -> Any:
     if not (isinstance(values, list) and isinstance(values[0], bytes)):
         return values
-    return np.frombuffer(b"".join(values), _array_format_of(values[0]))["cells"]["value"].tolist()
+    return list(map(EncodedDoubles, values))
 
 
 @cache
@@ -125,7 +125,7 @@ def _insert_many(tx: Transaction, table: Table, columns: Columns, tail: str = ""
             rows = max(rows // 8, 1)
         statement = head + ",".join([f"({row})"] * rows) + tail
         while (stop := start + rows * width) <= len(flat):
-            tx.sql(statement, flat[start:stop])
+            tx.defer(table.name, statement, flat[start:stop])
             start = stop
 
 
@@ -191,10 +191,6 @@ def decode_blobs(blobs: Sequence[Any], width: int) -> Floats:
 def _array_format(width: int) -> np.dtype[Any]:
     """PostgreSQL's binary form of a float8[] without nulls."""
     return np.dtype([("head", ">i4", 5), ("cells", [("size", ">i4"), ("value", ">f8")], (width,))])
-
-
-def _array_format_of(encoded: bytes) -> np.dtype[Any]:
-    return _array_format((len(encoded) - _array_format(0).itemsize) // 12)
 
 
 def encode_vectors(tx: Transaction, matrix: Floats) -> list[Any]:

@@ -61,7 +61,7 @@ def update_head(tx: Transaction, tree_id: int, old: Head, new: Head) -> None:
         if now != was
     }
     statement = f"UPDATE birchdb_heads SET {' = ?, '.join(changed)} = ? WHERE tree_id = ?"
-    tx.sql(statement, (*changed.values(), tree_id))
+    tx.defer("birchdb_heads", statement, (*changed.values(), tree_id))
 
 
 def read_version(tx: Transaction, tree_id: int) -> Any:

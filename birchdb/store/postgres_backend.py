@@ -23,7 +23,7 @@ _CONNECTION_DEFAULTS = {
 }
 _BEGIN = {
     Purpose.READ: "BEGIN ISOLATION LEVEL REPEATABLE READ; {wait}",
-    Purpose.WRITE: "BEGIN ISOLATION LEVEL READ COMMITTED; {wait}; SELECT pg_current_xact_id()",
+    Purpose.WRITE: "BEGIN ISOLATION LEVEL READ COMMITTED; {wait}",
     Purpose.HOLD: "BEGIN ISOLATION LEVEL READ COMMITTED; {wait}; "
     "SET LOCAL idle_in_transaction_session_timeout = 0",
 }
@@ -63,30 +63,25 @@ class PostgresBackend(Backend):
             facts["birchdb_server_life"] = tx.scalar(_SERVER_LIFE)
         # Compiling a plan takes longer than any of birchdb's queries gains by it.
         wait = f"SET LOCAL lock_timeout = {max(int(timeout * 1000), 1)}; SET LOCAL jit = off"
-        cursor = tx.new_cursor().execute(_BEGIN[purpose].format(wait=wait), prepare=False)
-        if purpose is Purpose.WRITE:
-            while cursor.nextset():
-                pass
-            facts["birchdb_transaction"] = cursor.fetchall()[0][0]
+        tx.new_cursor().execute(_BEGIN[purpose].format(wait=wait), prepare=False)
 
     def commit(self, tx: Transaction, timeout: float) -> None:
         facts = tx.connection.info
         tx.close_cursors()
+        # This also fails if an error has aborted the transaction, which COMMIT would not.
+        transaction = tx.with_deferred("SELECT pg_current_xact_id()::text")
         try:
-            answer = tx.new_cursor().execute("COMMIT", prepare=False).statusmessage
+            tx.new_cursor().execute("COMMIT", prepare=False)
         except self.errors as error:
             if not tx.driver.closed:  # The server answered, and it said no.
                 raise
-            fate = self._fate(facts["birchdb_transaction"], facts["birchdb_server_life"])
+            fate = self._fate(transaction, facts["birchdb_server_life"])
             if fate == "aborted":
                 raise StorageError(
                     f"{self.address}: {first_line(error)}. The commit did not take effect"
                 ) from error
             if fate != "committed":
                 raise self.uncertain_commit(error) from error
-            return
-        if answer != "COMMIT":
-            raise StorageError(f"{self.address} rolled the transaction back after an error")
 
     def run_alone(self, tx: Transaction, statement: str, timeout: float) -> None:
         tx.sql(statement)
@@ -94,7 +89,7 @@ class PostgresBackend(Backend):
     def require_unchanged(self, tx: Transaction) -> None:
         """REPEATABLE READ sees to it."""
 
-    def _fate(self, transaction: object, server_life: str) -> str | None:
+    def _fate(self, transaction: str, server_life: str) -> str | None:
         """Ask on another connection. None if there is no telling."""
         deadline = time.monotonic() + _ENQUIRY_SECONDS
         with suppress(*self.errors):
@@ -102,7 +97,7 @@ class PostgresBackend(Backend):
             lease.tx = tx = self._connect(_ENQUIRY_SECONDS)
             try:
                 query = "SELECT pg_xact_status(?::text::xid8)"
-                while (fate := tx.scalar(query, [str(transaction)])) == "in progress":
+                while (fate := tx.scalar(query, [transaction])) == "in progress":
                     if time.monotonic() > deadline:
                         return None
                     time.sleep(0.01)
@@ -133,6 +128,7 @@ class PostgresBackend(Backend):
         return not waiting.poll(0)
 
     def _roll_back(self, tx: Transaction) -> None:
+        tx.deferred.clear()
         try:
             if tx.driver.pgconn.transaction_status != _IDLE:
                 tx.driver.rollback()

@@ -5,11 +5,12 @@ import re
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager
-from functools import lru_cache, partial
+from functools import cache, lru_cache, partial
 from typing import Any
 
 from sqlalchemy import Connection, CursorResult, Executable
 
+_FLOAT8_ARRAY_OID = 1022
 _cursor_numbers = itertools.count()
 
 
@@ -28,6 +29,30 @@ def _numbered(statement: str) -> str:
     )
 
 
+@lru_cache(maxsize=512)
+def _combined(writes: tuple[str, ...], query: str) -> str:
+    steps = ", ".join(f"write_{number} AS ({write})" for number, write in enumerate(writes))
+    return f"WITH {steps} {query}" if writes else query
+
+
+class EncodedDoubles(bytes):
+    """A float8[] that is in PostgreSQL's binary form already."""
+
+
+@cache
+def _doubles_dumper() -> type:
+    from psycopg.adapt import Dumper
+    from psycopg.pq import Format
+
+    class DoublesDumper(Dumper):
+        format, oid = Format.BINARY, _FLOAT8_ARRAY_OID
+
+        def dump(self, obj: EncodedDoubles) -> bytes:
+            return obj
+
+    return DoublesDumper
+
+
 class Transaction:
     """Valid inside the `Store.read` or `Store.write` that gave it."""
 
@@ -37,14 +62,17 @@ class Transaction:
         self.is_postgres = connection.dialect.name == "postgresql"
         self.address = address
         self._cursors: list[Callable[[], Any]] = []
+        self.deferred: dict[str, tuple[str, Sequence[Any]]] = {}  # By table.
         if self.is_postgres:
             from psycopg import RawCursor, RawServerCursor
             from psycopg.rows import tuple_row
 
+            self.driver.adapters.register_dumper(EncodedDoubles, _doubles_dumper())
             self.new_cursor = partial(RawCursor, self.driver, row_factory=tuple_row)
             self._new_stream = partial(RawServerCursor, self.driver, row_factory=tuple_row)
 
     def execute(self, statement: Executable, parameters: Any = None) -> CursorResult[Any]:
+        self._catch_up()
         try:
             result = self.connection.execute(statement, parameters)
         except Exception as error:
@@ -56,6 +84,7 @@ class Transaction:
 
     def sql(self, statement: str, parameters: Sequence[Any] = ()) -> Any:
         """Run plain SQL with ? placeholders, and return the driver's cursor."""
+        self._catch_up()
         try:
             if self.is_postgres:
                 return self.new_cursor().execute(_numbered(statement), parameters, binary=True)
@@ -67,6 +96,28 @@ class Transaction:
             self._cursors.append(weakref.ref(cursor))
         return cursor
 
+    def defer(self, table: str, write: str, parameters: Sequence[Any]) -> None:
+        """A write that reads and changes this table alone, and whose answer is not wanted.
+
+        PostgreSQL gets it before whatever is sent next, in one statement with others like it.
+        """
+        if not self.is_postgres:
+            self.sql(write, parameters)
+            return
+        if table in self.deferred:  # The parts of a statement do not see each other's rows.
+            self._catch_up()
+        self.deferred[table] = write, parameters
+
+    def with_deferred(self, query: str) -> Any:
+        """Send the deferred writes with a query that reads no table, and return its value."""
+        writes, self.deferred = self.deferred.values(), {}
+        statement = _combined(tuple(write for write, _ in writes), query)
+        return self.scalar(statement, [value for _, values in writes for value in values])
+
+    def _catch_up(self) -> None:
+        if self.deferred:
+            self.with_deferred("SELECT 1")
+
     def scalar(self, statement: str, parameters: Sequence[Any] = ()) -> Any:
         """The first value of the first row, or None."""
         rows = self.sql(statement, parameters).fetchall()
@@ -76,6 +127,7 @@ class Transaction:
         self, statement: str, parameters: Sequence[Any] = (), rows: int = 10_000
     ) -> Iterator[list[tuple[Any, ...]]]:
         """A query's rows in lists, without ever holding them all."""
+        self._catch_up()
         if self.is_postgres:
             cursor: Any = self._new_stream(f"birchdb_{next(_cursor_numbers)}")
             self._cursors.append(lambda: cursor)  # Kept alive, since it must be closed.
@@ -89,6 +141,7 @@ class Transaction:
     @contextmanager
     def copy(self, statement: str) -> Iterator[Any]:
         """PostgreSQL's COPY."""
+        self._catch_up()
         try:
             with closing(self.new_cursor()) as cursor, cursor.copy(statement) as copy:
                 yield copy
