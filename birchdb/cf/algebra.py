@@ -158,6 +158,8 @@ def copy(cell: Pointer, other: Pointer, width: int) -> None:
 def _add_into(cells: Floats, members: Ints, groups: Ints, first: int, sums: Floats) -> None:
     """`sums` are those of the groups from `first` on."""
     width = (cells.shape[1] - MEAN) // 2
+    for group in range(len(sums)):  # Fresh memory that is read first is mapped twice, and slowly.
+        row_at(sums, group)[WEIGHT] = 0.0
     for i in range(len(members)):
         if not 0 <= groups[i] - first < len(sums):
             continue

@@ -7,6 +7,7 @@ import numpy as np
 
 from birchdb.arrays import Floats
 from birchdb.cf.features import Features
+from birchdb.compiled.threads import map_ranges
 
 WEIGHT = 0
 ROWS = 1  # Whole rows, so that an entry of fractional weights is known to be empty.
@@ -16,6 +17,7 @@ CHANGED = 4  # 1 if the cell differs from its stored row.
 MEAN = 5
 
 _MOST_ROWS_GUESSED = 1e9
+_VALUES_PER_TASK = 2**19
 
 
 def cell_width(n_features: int) -> int:
@@ -35,9 +37,14 @@ def copy_features(cells: Floats) -> Features:
 
 def cells_of_points(points: Floats, weights: Floats | None) -> Floats:
     cells = np.zeros((len(points), cell_width(points.shape[1])))
-    cells[:, WEIGHT] = 1 if weights is None else weights
-    cells[:, ROWS] = 1
-    cells[:, MEAN : MEAN + points.shape[1]] = points
+
+    def fill(start: int, stop: int) -> None:
+        part = cells[start:stop]
+        part[:, MEAN : MEAN + points.shape[1]] = points[start:stop]
+        part[:, WEIGHT] = 1 if weights is None else weights[start:stop]
+        part[:, ROWS] = 1
+
+    map_ranges(fill, len(cells), _VALUES_PER_TASK // cells.shape[1] + 1)
     return cells
 
 

@@ -198,7 +198,7 @@ def _array_format_of(encoded: bytes) -> np.dtype[Any]:
 
 
 def encode_vectors(tx: Transaction, matrix: Floats) -> list[Any]:
-    """Rows as `insert_rows` takes them for a VECTOR column."""
+    """Rows, each contiguous, as `insert_rows` takes them for a VECTOR column."""
     count, width = matrix.shape
     if tx.is_postgres:
         arrays = np.empty(count, _array_format(width))
@@ -209,8 +209,7 @@ def encode_vectors(tx: Transaction, matrix: Floats) -> list[Any]:
     if width > MAX_NARROW_FEATURES:
         # sqlite3 binds a row of an array as a blob, with no copy on our side.
         return list(matrix.astype("<f8", copy=False))
-    text = orjson.dumps(np.ascontiguousarray(matrix), option=orjson.OPT_SERIALIZE_NUMPY).decode()
-    return text[1:-1].replace("],", "]\n").splitlines()
+    return [orjson.dumps(row, None, orjson.OPT_SERIALIZE_NUMPY).decode() for row in matrix]
 
 
 def select_vector(tx: Transaction, column: str) -> str:
