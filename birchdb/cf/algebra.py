@@ -25,6 +25,7 @@ RADIUS, DIAMETER, CENTROID = range(3)
 
 # By its radius alone, an entry of n points would swallow one that is T * sqrt(n) away.
 FARTHEST_IN_THRESHOLDS = 3.0
+_WELL_KNOWN = 256  # Rows enough to trust an entry's radius.
 _WORTH_LANES = 4
 _WORTH_THREADS = 2**18
 
@@ -36,6 +37,7 @@ class Rule(NamedTuple):
     distance: int
     absorb: int
     threshold_squared: float
+    most_radii_squared: float  # How far an entry of many rows reaches, in its own radii.
 
 
 @subroutine(_nrt=False, forceinline=True)
@@ -109,14 +111,16 @@ def extent_squared(absorb: int, gap: float, weight: float, scatter: float) -> fl
 def try_union(
     cell: Pointer, weight: float, mean: Pointer, scatters: float, rule: Rule
 ) -> tuple[bool, float]:
-    """Whether the entry would stay within the threshold if it absorbed this CF, and its scatter.
+    """Whether the entry may absorb this CF, and the scatter that it would then have.
 
     `scatters` is the sum of the two that they have now.
     """
     gap = gap_squared(past(cell, MEAN), mean, row_at(rule.metric, 0), rule.metric.shape[1])
     union = cell[WEIGHT] + weight
     spread = scatters + cell[WEIGHT] * (weight / union) * gap
-    return extent_squared(rule.absorb, gap, union, spread) <= rule.threshold_squared, spread
+    is_within = extent_squared(rule.absorb, gap, union, spread) <= rule.threshold_squared
+    is_far = gap * cell[WEIGHT] > rule.most_radii_squared * scatters
+    return is_within & ~(is_far & (cell[ROWS] >= _WELL_KNOWN)), spread
 
 
 @subroutine(_nrt=False, forceinline=True)

@@ -18,6 +18,9 @@ from birchdb.tree.settings import ABSORPTIONS, DISTANCES, TreeSettings
 
 _TARGET = 0.9  # Of the budget, after a rebuild.
 _ASIDE_SHARE = 0.05  # Of the budget: for outliers, and again for the rows that delay a split.
+# Sparse noise can raise the threshold past the gaps between dense groups. A row that a descent
+# takes to the wrong group must not join it. A threshold that the user chose is applied as it is.
+_MOST_RADII = 5.0
 _ROUNDING = 1e-12
 
 
@@ -39,6 +42,7 @@ class Summary:
             DISTANCES.index(self.settings.distance),
             ABSORPTIONS.index(self.settings.absorb),
             threshold * threshold,
+            _MOST_RADII**2 if threshold > self.settings.threshold else math.inf,
         )
 
     @property

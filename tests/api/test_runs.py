@@ -32,6 +32,20 @@ def test_every_method_labels_and_keeps_its_ids_across_restarts(cli, database_url
     ]
 
 
+@pytest.mark.parametrize("has_rival", [False, True])
+def test_a_warm_cache_gives_the_run_that_the_rows_would(db, database_url, has_rival):
+    points, _ = blobs(6000)
+    warm, cold = (db.create_tree(name, max_entries=500) for name in ("warm", "cold"))
+    with birchdb.connect(database_url) as other:
+        for tree in (warm, cold):
+            tree.insert(points[:4000])
+            (other.tree(tree.name) if has_rival else tree).insert(points[4000:] + 7)
+        ours, theirs = warm.cluster(12, "ward"), other.tree("cold").cluster(12, "ward")
+    assert ours.n == 6000
+    assert ours.clusters == theirs.clusters
+    assert np.array_equal(warm.linkage(), cold.linkage())
+
+
 def test_a_hierarchy_is_cut_again_as_scipy_would(db, cli, database_url):
     points, _ = blobs(120)
     tree = db.create_tree("t")

@@ -1,3 +1,5 @@
+from itertools import combinations
+
 import numpy as np
 import pytest
 from scipy.cluster import hierarchy as scipy_hierarchy
@@ -22,6 +24,22 @@ LINKAGES = ["single", "complete", "average", "centroid", "ward"]
 )
 def test_worked_heights(name, rows, heights):
     assert run(name, points(rows), k=1).linkage[:, 2] == pytest.approx(heights, abs=0.005)
+
+
+@pytest.mark.parametrize("shift", [0, 1e9])
+def test_ward_takes_a_cheapest_merge_at_every_step_among_ties(shift):
+    rows = np.random.default_rng(0).integers(0, 4, (50, 3)).astype(float)
+    live = {i: rows[[i]] for i in range(len(rows))}
+
+    def height(a, b):
+        return np.linalg.norm(a.mean(axis=0) - b.mean(axis=0)) / np.sqrt(
+            0.5 / len(a) + 0.5 / len(b)
+        )
+
+    for step, (a, b, found, _) in enumerate(run("ward", points(rows + shift), k=1).linkage):
+        cheapest = min(height(*pair) for pair in combinations(live.values(), 2))
+        assert [found, height(live[a], live[b])] == pytest.approx([cheapest] * 2, abs=1e-5)
+        live[len(rows) + step] = np.vstack([live.pop(a), live.pop(b)])
 
 
 def test_worked_cuts():

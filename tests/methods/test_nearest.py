@@ -23,19 +23,20 @@ def test_matches_brute_force(dtype, width, count):
 
 
 @pytest.mark.parametrize("scale", [1e-120, 1e-9, 1, 1e80])
-@pytest.mark.parametrize("far", [1e2, 1e4, 1e9])
-def test_groups_far_apart_keep_their_digits(scale, far):
+@pytest.mark.parametrize("far", [1e2, 1e4, 1e6, 1e9])
+@pytest.mark.parametrize("width", [3, 5, 70])
+def test_groups_far_apart_keep_their_digits(scale, far, width):
     random = np.random.default_rng(0)
-    rows = (random.normal(size=(900, 3)) + far * random.integers(1, 4, (900, 1))) * scale
+    rows = (random.normal(size=(900, width)) + far * random.integers(1, 4, (900, 1))) * scale
     found = search(rows[100:], rows[:100])
     truth = cdist(rows[100:], rows[:100], "sqeuclidean")
     assert (found.prototype == truth.argmin(axis=1)).all()
     assert (found.runner_up <= np.sort(truth)[:, 1] * (1 + 1e-12)).all()
 
 
-def test_ties_go_to_the_lowest_index():
-    random = np.random.default_rng(0)
-    points, prototypes = random.integers(0, 9, (500, 2)), random.integers(0, 9, (70, 2))
+@pytest.mark.parametrize(("width", "values"), [(2, 9), (9, 2)])
+def test_ties_go_to_the_lowest_index(width, values):
+    points, prototypes = np.split(np.random.default_rng(0).integers(0, values, (570, width)), [500])
     assert (nearest(points, prototypes)[0] == cdist(points, prototypes).argmin(axis=1)).all()
 
 
@@ -57,8 +58,9 @@ def test_rows_that_are_not_finite_get_no_label():
     assert np.array_equal(distance, [0, np.nan, np.nan, np.nan, 1e100, 1], equal_nan=True)
 
 
-def test_skipping_itself_gives_the_nearest_neighbour():
-    points = np.random.default_rng(0).random((300, 4))
+@pytest.mark.parametrize("width", [4, 12])
+def test_skipping_itself_gives_the_nearest_neighbour(width):
+    points = np.random.default_rng(0).random((300, width))
     truth = cdist(points, points) + np.diag(np.full(300, np.inf))
     assert (nearest(points, points, skip=np.arange(300))[0] == truth.argmin(axis=1)).all()
     assert nearest(points[:1], points[:1], skip=np.arange(1))[0] == [-1]

@@ -79,6 +79,21 @@ def test_a_heavy_entry_does_not_swallow_a_far_point():
     assert tree_of([[0.0]] * 401 + [[10.0]], threshold=0.5).entries()[1].n.tolist() == [401, 1]
 
 
+@pytest.mark.parametrize("seed", range(4))
+def test_wide_noise_that_fills_the_budget_mixes_no_dense_groups(seed):
+    random = np.random.default_rng(seed)
+    centres = 20.0 * np.array([(x, y) for x in range(5) for y in range(2)])
+    truth = random.integers(0, 10, 500_000)
+    noise = random.uniform(-1e4, 1e4, (25_000, 2))
+    rows = np.vstack([centres[truth] + random.normal(size=(len(truth), 2)), noise])
+    order = random.permutation(len(rows))
+    tree = CFTree(TreeSettings(2, max_entries=5000))
+    holders = tree.insert(rows[order], want_ids=True)[np.argsort(order)][: len(truth)]
+    shared = np.bincount(holders * 10 + truth, minlength=10 * holders.max() + 10).reshape(-1, 10)
+    assert tree.threshold > 20
+    assert shared.max(axis=1).sum() > 0.995 * len(truth)
+
+
 def test_equal_rows_make_one_entry():
     entries = tree_of(np.full((100_000, 3), 0.1)).entries()[1]
     assert (entries.n.tolist(), entries.mean.tolist()) == ([100_000], [[0.1] * 3])
