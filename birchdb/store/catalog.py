@@ -16,9 +16,12 @@ from birchdb.store.transaction import Transaction
 from birchdb.tree.settings import TreeSettings
 
 _DICTIONARIES = ("options", "source", "policy", "merged", "sample")
-_CURRENT = f"""SELECT revision, (SELECT version_num FROM {migrate.VERSION_TABLE})
+_CURRENT = f"""SELECT revision, (SELECT version_num FROM {migrate.VERSION_TABLE}), tree_id
     FROM birchdb_trees WHERE tree_id = ? AND uid = ?"""
-_CURRENT_LOCKED = f"{_CURRENT} FOR UPDATE"
+# Locking the head too gives its latest version, where the statement has had to wait its turn.
+_CURRENT_LOCKED = f"""SELECT locked.*, (
+        SELECT version FROM birchdb_heads WHERE tree_id = locked.tree_id FOR UPDATE
+    ) FROM ({_CURRENT} FOR UPDATE) locked"""
 
 
 @dataclass(frozen=True)
@@ -105,7 +108,9 @@ def tree_names(tx: Transaction) -> list[str]:
 def current(tx: Transaction, record: TreeRecord, *, lock: bool = False) -> TreeRecord:
     """The record as it now stands. `lock` takes the tree's writer lock on PostgreSQL."""
     query = _CURRENT_LOCKED if lock and tx.is_postgres else _CURRENT
-    for revision, format_ in tx.sql(query, (record.tree_id, record.uid)).fetchall():
+    for revision, format_, _, *version in tx.sql(query, (record.tree_id, record.uid)).fetchall():
+        if version:
+            tx.hints["head version", record.tree_id] = version[0]
         migrate.require_latest(format_)  # It may have been migrated since we connected.
         if revision == record.revision:
             return record

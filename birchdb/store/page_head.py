@@ -65,7 +65,8 @@ def update_head(tx: Transaction, tree_id: int, old: Head, new: Head) -> None:
 
 
 def read_version(tx: Transaction, tree_id: int) -> Any:
-    return tx.scalar("SELECT version FROM birchdb_heads WHERE tree_id = ?", (tree_id,))
+    query = "SELECT version FROM birchdb_heads WHERE tree_id = ?"
+    return tx.hints.get(("head version", tree_id)) or tx.scalar(query, (tree_id,))
 
 
 def _is_count(value: Any, most: int = 2**62) -> bool:

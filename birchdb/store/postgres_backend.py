@@ -129,6 +129,7 @@ class PostgresBackend(Backend):
 
     def _roll_back(self, tx: Transaction) -> None:
         tx.deferred.clear()
+        tx.hints.clear()
         try:
             if tx.driver.pgconn.transaction_status != _IDLE:
                 tx.driver.rollback()

@@ -63,6 +63,8 @@ class Transaction:
         self.address = address
         self._cursors: list[Callable[[], Any]] = []
         self.deferred: dict[str, tuple[str, Sequence[Any]]] = {}  # By table.
+        # What the last statement told besides its answer. Any other may make it untrue.
+        self.hints: dict[Any, Any] = {}
         if self.is_postgres:
             from psycopg import RawCursor, RawServerCursor
             from psycopg.rows import tuple_row
@@ -104,6 +106,7 @@ class Transaction:
         if not self.is_postgres:
             self.sql(write, parameters)
             return
+        self.hints.clear()
         if table in self.deferred:  # The parts of a statement do not see each other's rows.
             self._catch_up()
         self.deferred[table] = write, parameters
@@ -115,6 +118,7 @@ class Transaction:
         return self.scalar(statement, [value for _, values in writes for value in values])
 
     def _catch_up(self) -> None:
+        self.hints.clear()
         if self.deferred:
             self.with_deferred("SELECT 1")
 
