@@ -3,6 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from birchdb import forks as forks
 from birchdb.errors import (
     BirchDBError,
     ConflictError,

@@ -8,12 +8,14 @@ import numpy as np
 import polars as pl
 
 from birchdb.cli.terminal import escaped
+from birchdb.forks import require_polars
 
 _FORMULA = r"^[=+\-@\t\r]"
 _NUMBER = r"^[+\-][\d.]*$"
 
 
 def print_labels(parts: Iterable[dict[str, Any]], *, as_json: bool) -> None:
+    require_polars("print labels")
     for position, part in enumerate(parts):
         frame = _frame(part)
         if as_json:

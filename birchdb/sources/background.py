@@ -1,7 +1,5 @@
-"""Threads that reading relies on: our own, which work ahead, and those of Polars."""
+"""Threads that read and parse ahead of the job."""
 
-import os
-import sys
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -12,22 +10,6 @@ Item = TypeVar("Item")
 Result = TypeVar("Result")
 
 _BLOCKS_AT_ONCE = 3
-
-_is_polars_stranded = False
-
-
-def _note_fork() -> None:
-    global _is_polars_stranded
-    _is_polars_stranded = "polars" in sys.modules
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_note_fork)
-
-
-def is_polars_usable() -> bool:
-    """Not in a process forked after Polars was loaded: it would wait for its threads for ever."""
-    return not _is_polars_stranded
 
 
 def read_ahead(items: Generator[Item, None, None]) -> Iterator[Item]:

@@ -17,7 +17,8 @@ import polars as pl
 
 from birchdb.arrays import Floats
 from birchdb.errors import SourceError
-from birchdb.sources.background import is_polars_usable, map_ahead, read_ahead
+from birchdb.forks import is_polars_usable
+from birchdb.sources.background import map_ahead, read_ahead
 from birchdb.sources.cells import Cells, objects
 from birchdb.sources.layout import Layout, find_layout
 from birchdb.sources.numerals import NumberStyle

@@ -12,7 +12,8 @@ from typing import Any
 import orjson
 
 from birchdb.errors import SourceError
-from birchdb.sources.background import is_polars_usable
+from birchdb.forks import is_polars_usable
+from birchdb.sources.background import map_ahead
 from birchdb.sources.cells import objects
 from birchdb.sources.opening import ReadOptions
 from birchdb.sources.tabular import (
@@ -26,6 +27,11 @@ from birchdb.sources.tabular import (
 from birchdb.sources.text import TextFile
 
 _BLOCK_BYTES = 2**20
+_MOST_NAME_CHARACTERS = 10_000  # Past this, compiling the pattern takes longer than it saves.
+_SCALAR = (
+    r"(?:-?(?:0|[1-9][0-9]*)(?:\.[0-9]+)?(?:[eE][+-]?[0-9]+)?|null|true|false"
+    r'|"(?:[^"\\\x00-\x1f]|\\["\\/bfnrt]|\\u[0-9a-fA-F]{4})*")'
+)
 
 
 class JsonLinesSource(TabularSource):
@@ -39,8 +45,10 @@ class JsonLinesSource(TabularSource):
         """Takes a pass over the file, since a field may first appear on the last line."""
         names: dict[str, Any] = {}
         start = self._text.start
-        for first, block in chain(islice(self._blocks(0), int(start > 0)), self._blocks(start)):
-            for record in self._records(first, block)[2]:
+        blocks = chain(islice(self._blocks(0), int(start > 0)), self._blocks(start))
+        tasks = ((first, block, tuple(names)) for first, block in blocks)
+        for (first, block, _), is_known in map_ahead(lambda task: _has_only(*task[1:]), tasks):
+            for record in () if is_known else self._records(first, block)[2]:
                 names.update(record)
             if len(names) > MAX_COLUMNS:
                 raise SourceError(too_many_columns(self.name))
@@ -48,8 +56,14 @@ class JsonLinesSource(TabularSource):
 
     def _chunks(self, request: Request) -> Iterator[Chunk]:
         is_plain = not request.verbatim and not request.is_sample and is_polars_usable()
-        for first, block in self._blocks(0 if request.is_sample else self._text.start):
-            if is_plain and (chunk := self._plain_numbers(block, request)):
+        blocks = self._blocks(0 if request.is_sample else self._text.start)
+        tasks = ((first, block, is_plain) for first, block in blocks)
+        for (first, block, _), chunk in map_ahead(
+            lambda task: self._plain_numbers(task[1], request) if task[2] else None,
+            tasks,
+            may_pass=lambda task: task[2],
+        ):
+            if chunk:
                 yield chunk
                 continue
             is_plain = False
@@ -120,6 +134,22 @@ class JsonLinesSource(TabularSource):
                 f"({getattr(error, 'msg', 'too long or too deep')}): {line[:40]!r}; "
                 "JSON Lines has one whole object on each line"
             ) from None
+
+
+def _has_only(block: bytes, names: tuple[str, ...]) -> bool:
+    """Whether each line is surely a valid object of these fields, so that none need be parsed."""
+    if not (0 < sum(map(len, names)) <= _MOST_NAME_CHARACTERS and is_polars_usable()):
+        return False
+    import polars as pl
+
+    spellings = {json.dumps(name, ensure_ascii=only) for name in names for only in (True, False)}
+    value = rf"(?:{_SCALAR}|\[(?:{_SCALAR}(?:, ?{_SCALAR})*)?\])"
+    try:
+        field = f"(?:{'|'.join(map(pl.escape_regex, sorted(spellings)))}): ?{value}"
+        pattern = rf"\A(?:\{{{field}(?:, ?{field})*\}}\r?\n)*\z"
+        return bool(pl.Series([block.decode()]).str.contains(pattern).item())
+    except (UnicodeError, pl.exceptions.PolarsError):
+        return False
 
 
 def _as_written(name: str, values: list[Any], lines: list[bytes]) -> list[Any]:

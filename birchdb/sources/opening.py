@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from birchdb.errors import InvalidValueError, SourceError
-from birchdb.sources.background import is_polars_usable
+from birchdb.forks import require_polars
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
@@ -82,7 +82,7 @@ def open_source(
     if _is_instance(source, "polars", "DataFrame", "LazyFrame") or _is_instance(
         source, "pyarrow", "Table", "RecordBatch"
     ):
-        _require_polars(name or "the data frame")
+        require_polars(f"read {name or 'the data frame'}")
         from birchdb.sources.columnar import open_frame
 
         return open_frame(source, options, name or "the data frame")
@@ -112,14 +112,6 @@ def _is_instance(value: Any, module: str, *classes: str) -> bool:
     return any(isinstance(value, getattr(sys.modules.get(module), name, ())) for name in classes)
 
 
-def _require_polars(name: str) -> None:
-    if not is_polars_usable():
-        raise SourceError(
-            f"cannot read {name} in a process forked after Polars was loaded, since Polars "
-            "would hang; start worker processes with the 'spawn' or 'forkserver' method"
-        )
-
-
 @contextmanager
 def _explained(name: str) -> Iterator[None]:
     try:
@@ -133,7 +125,7 @@ def _open_path(typed: str, options: ReadOptions, name: str) -> Source:
     with _explained(name):
         file_format = "parquet" if path.is_dir() else _format_of(path, typed, options, name)
     if file_format == "parquet":
-        _require_polars(name)
+        require_polars(f"read {name}")
         from birchdb.sources.columnar import open_parquet
 
         return open_parquet(path, options, name)

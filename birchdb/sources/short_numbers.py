@@ -70,7 +70,7 @@ def _fill(matrix: Floats, data: Any, delimiter: int, places: Ints, powers: Float
                     n_digits -= exponent
                 if data[at] == _E or data[at] == _CAPITAL_E:
                     sign = data[at + _ONE]
-                    start = at + _ONE + np.uint64(sign == _MINUS or sign == _PLUS)
+                    start = at + _ONE + np.uint64((sign == _MINUS) | (sign == _PLUS))
                     at, power = _digits(data, start, 0)
                     if not 0 < np.int64(at - start) <= 3:
                         return False

@@ -88,6 +88,7 @@ def _row_count(columns: Columns) -> int:
 
 
 def _as_arrays(values: Any) -> Any:
+    """Encoded vectors, marked so that the driver does not send them as bytea."""
     if not (isinstance(values, list) and isinstance(values[0], bytes)):
         return values
     return list(map(EncodedDoubles, values))

@@ -72,3 +72,24 @@ else:
     rows, message = run(code, saved(tmp_path, "a,b\n" + "1,2\n" * 5000), tmp_path / "a.parquet")
     assert rows == "5000"
     assert "'spawn'" in message
+
+
+@linux_only
+def test_commands_in_a_child_forked_before_birchdb_has_read_anything(tmp_path):
+    code = """
+import os, signal, sys, birchdb, polars
+database, file = sys.argv[1:]
+polars.read_csv(file)
+if os.fork() == 0:
+    signal.alarm(100)
+    from birchdb.cli.main import execute
+    codes = [execute([verb, database, "t", file, "--quiet"]) for verb in ("run", "predict")]
+    print(codes)
+else:
+    os.wait()
+"""
+    file = saved(tmp_path, "a,b\n" + "".join(f"{i},{i % 7}\n" for i in range(5000)))
+    command = [sys.executable, "-c", code, tmp_path / "a.db", file]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=120)
+    assert done.stdout.splitlines()[-1] == "[0, 1]"
+    assert "cannot print labels in a process forked" in done.stderr
