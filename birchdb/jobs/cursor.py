@@ -23,6 +23,7 @@ from birchdb import clock
 from birchdb.arrays import Flags
 from birchdb.errors import InvalidValueError, SourceError
 from birchdb.jobs.gaps import Gaps
+from birchdb.jobs.plan import has_columns
 from birchdb.jobs.table_source import TableSource
 from birchdb.sources.cells import objects
 from birchdb.sources.columns import match_columns
@@ -50,6 +51,8 @@ class CursorState:
     floor: Any = None  # The window is the rows from this value
     top: Any = None  # up to this one.
     seen: str = ""  # The place and digest of each row in the window.
+    # The features, keys and weight in those digests. A tree that merges this one may use others.
+    digested: list[list[str]] | None = None
     gaps: str = ""
     # The rows accounted for under the floor, in bands: each one's lowest value, and its count.
     bands: list[list[Any]] = field(default_factory=list)
@@ -61,7 +64,7 @@ class CursorState:
 
     def position(self) -> dict[str, Any]:
         """The fields that decide which rows are new."""
-        names = ("kind", "on_postgres", "floor", "top", "seen", "gaps")
+        names = ("kind", "on_postgres", "floor", "top", "seen", "digested", "gaps")
         return {name: getattr(self, name) for name in names}
 
     def for_table(self, table: SourceTable, column: str) -> Self:
@@ -88,6 +91,7 @@ class Follower:
         self._source = source
         self._table = source.table
         self._selection = selection
+        self._digested = _digested(source, selection, state)
         self._column = match_columns([state.column], source)[0]
         self._state = state.for_table(self._table, self._column)
         self._gaps = Gaps(_unpacked(state.gaps).view(np.int64).cumsum().reshape(-1, 2))
@@ -108,8 +112,8 @@ class Follower:
         is_telling = len(old) >= (1 if self._state.floor is None else DISTINCTIVE_ROWS)
         if not is_telling or self._kind(self._table.any_value(self._column)) != self._state.kind:
             return False
-        for batch, cursors in self._read(self._old_window()):
-            self._remember(batch, cursors)
+        for _, digested, cursors in self._read(self._old_window()):
+            self._remember(digested, cursors)
         return bool(_paired(old, self._seen()[:, 1]).mean() >= 0.9)
 
     def new_rows(self, most: int | None = None) -> Iterator[Batch]:
@@ -121,9 +125,9 @@ class Follower:
         if top is not None:
             yield from self._in_gaps()
             yield from self._in_old_window()
-        for batch, cursors in self._read(table.beyond(column, top), most):
-            key_hashes = self._remember(batch, cursors)
-            if batch.keys and len(self._gone):
+        for batch, digested, cursors in self._read(table.beyond(column, top), most):
+            key_hashes = self._remember(digested, cursors)
+            if digested.keys and len(self._gone):
                 has_moved = np.isin(key_hashes, self._gone[:, 0])
                 self.n_changed += int(has_moved.sum())
                 batch = batch[~has_moved]
@@ -135,11 +139,13 @@ class Follower:
 
     def snapshot(self) -> CursorState:
         self._raise_floor()
-        state = self._state
+        state, digested = self._state, self._digested
+        weight = [digested.weight] if digested.weight else []
         return replace(
             state,
             top=_storable(self._cursors[-1]) if self._cursors else state.top,
             seen=_packed(np.concatenate([self._seen(), self._gone])),
+            digested=[list(digested.features), list(digested.keys), weight],
             gaps=_packed(np.diff(self._gaps.ranges.ravel(), prepend=0)),
             bands=[list(band) for band in state.bands],
         )
@@ -161,14 +167,20 @@ class Follower:
 
     def _read(
         self, condition: Condition, most: int | None = None
-    ) -> Iterator[tuple[Batch, list[Any]]]:
+    ) -> Iterator[tuple[Batch, Batch, list[Any]]]:
+        """Rows as the tree takes them, the same as they are digested, and their cursor values."""
         source, selection = self._source, self._selection
         size = source.rows_at_once(selection)
         fields = source.fields(selection)
+        others = [] if self._digested == selection else source.fields(self._digested)
         for rows in self._table.read_along(
-            self._column, condition, fields, min(size, most or size)
+            self._column, condition, fields + others, min(size, most or size)
         ):
-            yield source.batch(rows, selection, self._given), list(map(itemgetter(-1), rows))
+            batch = digested = source.batch(rows, selection, self._given)
+            if others:
+                tails = [row[len(fields) :] for row in rows]
+                digested = source.batch(tails, self._digested, self._given)
+            yield batch, digested, list(map(itemgetter(-1), rows))
             self._given += len(rows)
 
     def _old_window(self) -> Condition:
@@ -178,7 +190,7 @@ class Follower:
         bands = self._state.bands or [[None, 0]]
         for condition in self._table.in_gaps(self._column, self._gaps.holes(), self._gaps.spans()):
             found: list[int] = []
-            for batch, cursors in self._read(condition):
+            for batch, _, cursors in self._read(condition):
                 found += cursors
                 yield batch
             if found:
@@ -191,8 +203,8 @@ class Follower:
         """A row that stands in the place of one that is gone has changed, and is not new."""
         n_in_gaps, old = self._given, self._gone
         with closing(Spool[Batch]()) as spool:
-            for batch, cursors in self._read(self._old_window()):
-                self._remember(batch, cursors)
+            for batch, digested, cursors in self._read(self._old_window()):
+                self._remember(digested, cursors)
                 spool.append(batch)
             seen = self._seen()
             is_new = ~_paired(seen[:, 1], old[:, 1])
@@ -235,7 +247,7 @@ class Follower:
         else:
             places = hashes_of([objects(list(map(_comparable, self._cursors)))])
         seen[:, 1] += places
-        if not self._selection.keys:
+        if not self._digested.keys:
             seen[:, 0] = places
         return seen
 
@@ -291,6 +303,13 @@ class Follower:
         except TypeError:
             raise self._mixed_types() from None
         return min(lowest, max(within - 1, 0))
+
+
+def _digested(source: TableSource, selection: Selection, state: CursorState) -> Selection:
+    if not (state.digested and all(has_columns(source, names) for names in state.digested)):
+        return selection
+    features, keys, weight = (tuple(match_columns(names, source)) for names in state.digested)
+    return replace(selection, features=features, keys=keys, weight=weight[0] if weight else None)
 
 
 def _paired(values: Hashes, others: Hashes) -> Flags:

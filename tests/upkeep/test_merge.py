@@ -133,6 +133,20 @@ def test_shards_with_tables_of_one_name_keep_their_own_cursors(db, database_url,
     assert db.tree("all").n == 214
 
 
+@pytest.mark.parametrize("options", [{"columns": "y,x"}, {"key": "id", "mode": "append"}, {}])
+def test_a_merged_cursor_is_followed_whatever_columns_its_tree_had(db, database_url, options):
+    tree = fed(db, "all", frame(40, 1, first_id=1000), exclude="id", **options)
+    add_events(database_url, 0, 100)
+    db.ingest("part", table="events", cursor="id", columns="y,x" if "key" in options else "x,y")
+    tree.merge(db.tree("part"))
+    for first_id in (100, 107):
+        add_events(database_url, first_id, 7)
+        assert db.run("all", table="events", cursor="id", k=3).ingested.added == 7
+    both = pd.concat([frame(40, 1), frame(114)])[tree.columns]
+    np.testing.assert_allclose(tree.entries().total().mean[0], both.mean())
+    assert scalar(database_url, "SELECT count(*) FROM all_labels") == 114
+
+
 def test_keyed_trees_merge_by_key_and_only_with_each_other(db):
     tree = fed(db, "all", frame(100, first_id=0), key="id", max_entries=30)
     other = fed(db, "part", frame(100, 1, first_id=60), key="id")
