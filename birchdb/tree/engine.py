@@ -162,13 +162,14 @@ class CFTree:
         if not summary.n_entries:
             raise InvalidValueError("the tree is empty, so there is nothing to forget")
         entries = np.concatenate(list(summary.chunks()))
-        entries = entries[np.argsort(entries[:, ID])]
-        ids = entries[:, ID].astype(np.int64)
+        by_id = np.argsort(entries[:, ID])
+        ids = entries[by_id, ID].astype(np.int64)
         absorbs_nothing = summary.rule._replace(threshold_squared=-1.0)
         closest = -insert_cells(summary.pages, absorbs_nothing, rows, most_entries=0)
-        guesses, is_found = positions_in(ids, closest)
-        pool_of, left = remainders(entries, summary.rule, rows, np.where(is_found, guesses, -1))
-        results = left[pool_of]
+        places, is_found = positions_in(ids, closest)
+        guesses = np.where(is_found, by_id[places], -1)
+        pool_of, left = remainders(entries, summary.rule, rows, guesses)
+        entries, results = entries[by_id], left[pool_of[by_id]]
         heirs = results[:, ID].astype(np.int64)
         is_pooled = (heirs != ids) & (results[:, ROWS] > 0)
         summary.forwards.record(ids[is_pooled], heirs[is_pooled])

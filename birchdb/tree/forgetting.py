@@ -18,7 +18,8 @@ from birchdb.errors import InvalidValueError
 _TOLERANCE = 1e-9
 _ROUNDING = 64 * np.finfo(np.float64).eps
 _STRAY = 2 * FARTHEST_IN_THRESHOLDS  # In thresholds: no row of the tree is that far from an entry.
-_PAIRS_PER_TASK = 2**18
+_ROWS_PER_TASK = 256
+_RUN = 32  # Entries in a small box, and small boxes in a large one.
 
 
 @subroutine(_nrt=False)
@@ -30,64 +31,115 @@ def _could_hold(entry: Pointer, row: Pointer, width: int) -> bool:
     return True
 
 
+@subroutine(_nrt=False)
+def _gap_to_box(box: Pointer, centre: Pointer, metric: Pointer, width: int) -> float:
+    squared = 0.0
+    for j in range(width):
+        gap = max(box[j] - centre[j], centre[j] - box[width + j], 0.0)
+        squared += gap * gap * metric[j]
+    return squared
+
+
 @kernel(_nrt=False)
-def _find_holders(entries: Floats, rule: Rule, stray: float, rows: Floats, holders: Ints) -> None:
-    """Replace each guess that cannot be right. -1 stands for no guess, and then for no holder."""
+def _search(
+    entries: Floats,
+    boxes: tuple[Floats, Floats],
+    rule: Rule,
+    must_hold: bool,
+    reach: float,
+    rows: Floats,
+    found: Ints,
+) -> None:
     metric, width = row_at(rule.metric, 0), rule.metric.shape[1]
+    small, large = boxes
     for i in range(len(rows)):
-        row = row_at(rows, i)
-        if holders[i] >= 0 and _could_hold(row_at(entries, holders[i]), row, width):
+        row, given = row_at(rows, i), found[i]
+        if must_hold and given >= 0 and _could_hold(row_at(entries, given), row, width):
             continue
-        holder, least, closest = -1, np.inf, -1
-        reach = stray * stray
-        for candidate in range(len(entries)):
-            entry = row_at(entries, candidate)
-            gap = gap_squared(past(entry, MEAN), past(row, MEAN), metric, width)
-            if gap <= reach:
-                closest, reach = candidate, gap
-            if gap < least and _could_hold(entry, row, width):
-                holder, least = candidate, gap
-        holders[i] = holder if holder >= 0 else closest
+        centre, least, found[i] = past(row, MEAN), reach * reach, -1
+        for group in range(len(large)):
+            limit = 0.0 if must_hold else least
+            if _gap_to_box(row_at(large, group), centre, metric, width) > limit:
+                continue
+            for run in range(group * _RUN, min((group + 1) * _RUN, len(small))):
+                limit = 0.0 if must_hold else least
+                if _gap_to_box(row_at(small, run), centre, metric, width) > limit:
+                    continue
+                for candidate in range(run * _RUN, min((run + 1) * _RUN, len(entries))):
+                    entry = row_at(entries, candidate)
+                    gap = gap_squared(past(entry, MEAN), centre, metric, width)
+                    is_closer = gap <= least and candidate != given
+                    if is_closer and (not must_hold or _could_hold(entry, row, width)):
+                        found[i], least = candidate, gap
 
 
-@kernel(_nrt=False)
-def _find_neighbours(pools: Floats, rule: Rule, needy: Ints, neighbours: Ints) -> None:
-    metric, width = row_at(rule.metric, 0), rule.metric.shape[1]
-    for i in range(len(needy)):
-        centre, least = past(row_at(pools, needy[i]), MEAN), np.inf
-        for pool in range(len(pools)):
-            gap = gap_squared(past(row_at(pools, pool), MEAN), centre, metric, width)
-            if pool != needy[i] and gap <= least:
-                neighbours[i], least = pool, gap
+def _closest(
+    entries: Floats,
+    rule: Rule,
+    rows: Floats,
+    given: Ints,
+    *,
+    must_hold: bool = False,
+    reach: float = np.inf,
+) -> Ints:
+    """Each row's closest entry but the given one, or -1. A given one that could hold it stays.
+
+    Entries that follow each other lie close, so a box around a run of them rules most runs out.
+    """
+    features, found = features_of(entries), given.copy()
+    low = high = features.mean
+    if must_hold:
+        with np.errstate(over="ignore"):
+            margin = np.sqrt(features.ssd / rows[:, WEIGHT].min()) * (1 + 2 * _TOLERANCE)
+        margin += 2 * _ROUNDING * np.abs(features.mean)
+        low, high = low - margin, high + margin
+    levels = []
+    for _ in range(2):
+        starts = np.arange(0, len(low), _RUN)
+        low, high = np.minimum.reduceat(low, starts), np.maximum.reduceat(high, starts)
+        levels.append(np.hstack([low, high]))
+    boxes = levels[0], levels[1]
+    map_ranges(
+        lambda a, b: _search(entries, boxes, rule, must_hold, reach, rows[a:b], found[a:b]),
+        len(rows),
+        _ROWS_PER_TASK,
+    )
+    return found
 
 
 def remainders(entries: Floats, rule: Rule, rows: Floats, guesses: Ints) -> tuple[Ints, Floats]:
-    """Each entry's pool, and what each pool has left. An emptied pool has no rows."""
-    holders, step = guesses.copy(), _PAIRS_PER_TASK // (len(entries) + 1) + 1
-    # Entries that were charged by guesswork have moved, and may be far from their own rows.
-    stray = np.inf if entries[:, ERROR].max() >= 1 else _STRAY * np.sqrt(rule.threshold_squared)
-    map_ranges(
-        lambda a, b: _find_holders(entries, rule, stray, rows[a:b], holders[a:b]), len(rows), step
-    )
+    """Each entry's pool, and what each pool has left. An emptied pool has no rows.
+
+    The entries come in the order of the leaf chain. A guess of -1 is none.
+    """
+    holders = _closest(entries, rule, rows, guesses, must_hold=True)
+    if len(homeless := np.flatnonzero(holders < 0)):
+        # Entries that were charged by guesswork have moved, and may be far from their own rows.
+        has_moved = entries[:, ERROR].max() >= 1
+        reach = np.inf if has_moved else _STRAY * np.sqrt(rule.threshold_squared)
+        holders[homeless] = _closest(entries, rule, rows[homeless], holders[homeless], reach=reach)
     if (holders < 0).any():
         raise InvalidValueError(
             f"row {np.argmax(holders < 0)} is not in the tree, so nothing was forgotten"
         )
     pool_of = np.arange(len(entries))
     held, taken = entries, summed(rows, holders, len(entries))
-    while True:
-        left, is_possible = _left_over(held, taken)
-        if is_possible.all():
-            return pool_of, left
+    left, is_possible = _left_over(held, taken)
+    needy = np.flatnonzero(~is_possible)
+    while len(needy):
         if len(held) == 1:
             raise InvalidValueError(
                 "forgetting these rows would leave a negative weight or variance, so they "
                 "cannot all be in the tree; nothing was forgotten"
             )
-        groups = _joined_with_neighbours(held, rule, np.flatnonzero(~is_possible))
+        groups = _joined_with_neighbours(held, rule, needy)
         count, charged = int(groups.max()) + 1, np.flatnonzero(taken[:, WEIGHT])
         held, taken = summed(held, groups, count), summed(taken, groups[charged], count, charged)
-        pool_of = groups[pool_of]
+        pool_of, grown = groups[pool_of], np.unique(groups[needy])
+        left[groups] = left.copy()
+        left[grown], is_possible = _left_over(held[grown], taken[grown])
+        left, needy = left[:count], grown[~is_possible]
+    return pool_of, left
 
 
 def _left_over(held: Floats, taken: Floats) -> tuple[Floats, Flags]:
@@ -111,10 +163,7 @@ def _left_over(held: Floats, taken: Floats) -> tuple[Floats, Flags]:
 
 def _joined_with_neighbours(pools: Floats, rule: Rule, needy: Ints) -> Ints:
     """New pool numbers. A pool joins once a round, so that none grows more than it must."""
-    neighbours, step = np.zeros_like(needy), _PAIRS_PER_TASK // len(pools) + 1
-    map_ranges(
-        lambda a, b: _find_neighbours(pools, rule, needy[a:b], neighbours[a:b]), len(needy), step
-    )
+    neighbours = _closest(pools, rule, pools[needy], needy)
     leader = np.arange(len(pools))
     joined: set[int] = set()
     for pool, neighbour in zip(needy.tolist(), neighbours.tolist(), strict=True):

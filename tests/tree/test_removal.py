@@ -1,8 +1,10 @@
 import numpy as np
 import pytest
 
+from birchdb.cf.cells import cells_of_points, features_of
 from birchdb.errors import InvalidValueError
 from birchdb.tree.engine import CFTree
+from birchdb.tree.forgetting import _closest
 from birchdb.tree.settings import TreeSettings
 from tests.tree.stored import assert_holds, assert_same_bits, blobs
 from tests.tree.test_histories import remove
@@ -69,6 +71,24 @@ def test_rows_that_were_inserted_can_be_forgotten_by_value(features, max_entries
         assert not entries.ssd.any() or max_entries < len(points)
     tree.forget_values(points[3900:])
     assert (tree.n, tree.n_entries) == (0, 0)
+
+
+def test_the_search_for_holders_and_neighbours_agrees_with_brute_force():
+    points, random = blobs(20_000, 3), np.random.default_rng(0)
+    tree = CFTree(TreeSettings(3, 2500))
+    tree.insert(points)
+    entries, rule = np.concatenate(list(tree.summary.chunks())), tree.summary.rule
+    features = features_of(entries)
+    rows, weights = points[:400] + random.normal(0, 0.1, (400, 3)), random.uniform(0.5, 2, 400)
+    squares = (rows[:, None] - features.mean) ** 2
+    could_hold = (weights[:, None, None] * squares <= features.ssd).all(axis=2)
+    gaps = np.where(could_hold, squares @ tree.metric, np.inf)
+    cells = cells_of_points(rows, weights)
+    holders = _closest(entries, rule, cells, np.full(400, -1), must_hold=True)
+    assert (holders == np.where(could_hold.any(axis=1), gaps.argmin(axis=1), -1)).all()
+    own = np.arange(0, len(entries), 7)
+    gaps = (features.mean[own, None] - features.mean) ** 2 @ tree.metric
+    assert (_closest(entries, rule, entries[own], own) == gaps.argsort(axis=1)[:, 1]).all()
 
 
 @pytest.mark.parametrize("max_entries", [50, 5000])
