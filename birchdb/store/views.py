@@ -96,7 +96,7 @@ class _Queries:
             queries["rows"] = f"""SELECT {keys}, r.entry_id FROM {rows} WHERE r.entry_id >= 0
                     AND NOT EXISTS (SELECT 1 FROM birchdb_forwards f WHERE {moved})
                 UNION ALL SELECT {keys}, f.entry_id FROM birchdb_forwards f JOIN {rows} ON {moved}
-                UNION ALL SELECT {keys}, nullif(r.entry_id, -1) FROM {rows} WHERE r.entry_id < 0"""
+                UNION ALL SELECT {keys}, CAST(NULL AS bigint) FROM {rows} WHERE r.entry_id < 0"""
         return queries
 
     def _key_fields(self, alias: str) -> str:
