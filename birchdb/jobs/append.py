@@ -5,7 +5,8 @@ from dataclasses import replace
 import numpy as np
 import orjson
 
-from birchdb.jobs.loading import Load, OvertakenError, require_unique_keys
+from birchdb.jobs.census import require_unique_keys
+from birchdb.jobs.loading import Load, OvertakenError
 from birchdb.jobs.open_tree import Access, Writer
 from birchdb.jobs.reading import only, usable
 from birchdb.jobs.recognition import Recognition
@@ -30,7 +31,7 @@ class Append:
 
     def apply(self, *, dry_run: bool) -> None:
         load = self._load
-        require_unique_keys(load.tree, load.reading)
+        require_unique_keys(load.reading)
         if dry_run:
             self._rehearse()
             return

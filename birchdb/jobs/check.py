@@ -19,6 +19,7 @@ from birchdb.store.samples import sample_faults
 _MOST_OF_A_KIND = 20
 _TOLERANCE = 1e-6
 _LAST_DIGITS = 1e-11
+_VALUES_IN_MEMORY = 2**21
 
 Part = Callable[[Access], list[str]]
 Result = TypeVar("Result")
@@ -99,19 +100,21 @@ def entries_unlike_their_rows(access: Access) -> dict[int, str]:
             f"entry {entry_id} counts {held:g} rows, and {stored:g} are stored for it"
         )
     with suppress(CorruptionError), np.errstate(all="ignore"):  # The pages' check names those.
-        for ids, entries in page_reads.leaf_chunks(access.tx, access.tree_id, layout.width):
-            for entry_id in ids[~_are_close(entries, _sums_of_rows(access, ids))].tolist():
+        chunks = page_reads.leaf_chunks(access.tx, access.tree_id, layout.width)
+        # One scan of the rows is several times quicker than finding each entry's by the index.
+        if are_all := 0 < access.size().n_entries * layout.width <= _VALUES_IN_MEMORY:
+            chunks = _as_one(list(chunks))
+        for ids, entries in chunks:
+            sums = access.rows.sums(ids, are_all=are_all)
+            for entry_id in ids[~_are_close(entries, sums)].tolist():
                 faults.setdefault(entry_id, f"entry {entry_id} is not the sum of its stored rows")
     return faults
 
 
-def _sums_of_rows(access: Access, entry_ids: Ints) -> Features:
-    count, width = len(entry_ids), access.record.shape.width
-    total = Features(np.zeros(count), np.zeros((count, width)), np.zeros((count, width)))
-    for rows in access.rows.in_entries(entry_ids):
-        groups = np.searchsorted(entry_ids, rows.entry_ids).clip(max=count - 1)
-        total = total.plus(Features.of_points(rows.values, rows.weights).grouped(groups, count))
-    return total
+def _as_one(chunks: list[tuple[Ints, Features]]) -> Iterator[tuple[Ints, Features]]:
+    if chunks:
+        ids, entries = zip(*chunks, strict=True)
+        yield np.concatenate(ids), Features.concatenate(entries)
 
 
 def _are_close(entries: Features, sums: Features) -> Flags:

@@ -6,8 +6,9 @@ from contextlib import closing
 from dataclasses import replace
 
 from birchdb.errors import SourceError
+from birchdb.jobs.census import require_unique_keys
 from birchdb.jobs.cursor import CursorState, Follower, RefilledError
-from birchdb.jobs.loading import Load, OvertakenError, require_unique_keys
+from birchdb.jobs.loading import Load, OvertakenError
 from birchdb.jobs.open_tree import Writer
 from birchdb.jobs.plan import has_columns
 from birchdb.jobs.table_source import TableSource
@@ -108,7 +109,7 @@ class Follow:
         load = self._load
         with closing(self._steps):
             if not self._has_unique_keys:
-                require_unique_keys(load.tree, load.reading)
+                require_unique_keys(load.reading)
             if dry_run:
                 load.append(None, load.reading.batches())
             else:

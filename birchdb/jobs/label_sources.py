@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
+from birchdb.jobs.census import require_unique_keys
 from birchdb.jobs.cursor import CursorState, Follower
 from birchdb.jobs.inputs import Input
-from birchdb.jobs.loading import require_unique_keys
 from birchdb.jobs.open_tree import OpenTree
 from birchdb.jobs.plan import has_columns, select
 from birchdb.jobs.reading import Reading, RowRules
@@ -93,7 +93,7 @@ def source_rows(
     reading = cleanup.enter_context(closing(Reading(rules_for(record, found.name))))
     with found.opened(baskets=record.shape.kind == "baskets") as source:
         reading.read(source.batches(selection_for(record, source)))
-    require_unique_keys(tree, reading)
+    require_unique_keys(reading)
     if record.shape.tracks_rows:
         return _keyed(tree, found, reading, only_new)
     coverage = _by_content(tree, found, reading, only_new)
@@ -153,7 +153,7 @@ def _past_cursor(
             reading.read(follower.new_rows())
             is_unique = source.table.is_unique([key.name for key in record.shape.keys])
         if not is_unique:
-            require_unique_keys(tree, reading)
+            require_unique_keys(reading)
         position = follower.snapshot().position()
     first_row = last.get("rows", 0)
     mark = {"rows": first_row + reading.n_rows, "cursor": position}

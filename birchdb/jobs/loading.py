@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass
 
-from birchdb.errors import SourceError
 from birchdb.jobs.inputs import Input, source_to_store
 from birchdb.jobs.job import Job
 from birchdb.jobs.open_tree import OpenTree, Writer
@@ -15,7 +14,6 @@ from birchdb.jobs.reading import Reading, default_batch_size, only, usable
 from birchdb.options import IngestOptions
 from birchdb.results import Ingested
 from birchdb.sources.interface import Batch
-from birchdb.store.rows import KeySet
 
 Begin = Callable[[], AbstractContextManager[Writer]]
 
@@ -80,16 +78,3 @@ class Load:
     def require_enough_values(self, source_rows: int, earlier: int = 0) -> None:
         self.reading.require_enough_values(self.options.missing_limit, source_rows, earlier)
         self.report.missing = self.reading.missing_counts
-
-
-def require_unique(keys: KeySet, source: str) -> None:
-    if repeat := keys.first_repeat():
-        shown = ", ".join(map(repr, repeat))
-        raise SourceError(f"{source} has the key {shown} more than once; a key must be unique")
-
-
-def require_unique_keys(tree: OpenTree, reading: Reading) -> None:
-    if reading.rules.layout.keys and reading.n_rows:
-        with tree.scratch() as tx:
-            keys = KeySet.staged(tx, reading.rules.layout, reading.keys())
-            require_unique(keys, reading.rules.source)

@@ -1,9 +1,8 @@
 """Adding trees to another by CF addition, or moving one whole into a new tree."""
 
 import logging
-from collections import Counter
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Generator, Iterator, Sequence
+from contextlib import closing, contextmanager
 from typing import Any
 
 import numpy as np
@@ -206,13 +205,18 @@ def _add_rows(source: Access, writer: Writer, positions: list[int]) -> dict[str,
     name, theirs = source.record.name, _key_names(source.record)
     order = [theirs.index(key) for key in _key_names(writer.record)]
     rules = RowRules(writer.record.shape, f"tree {name!r}")
-    counts: Counter[str] = Counter()
-    with track(f"Merging {name}", source.rows.count()) as advance:
-        for rows in source.rows.stamped_after(0):
-            keys = rules.typed_keys([rows.keys[place] for place in order], 0)
-            values = np.ascontiguousarray(rows.values[:, positions])
-            counts.update(upsert_rows(writer, Batch(values, keys, rows.weights)))
-            advance(len(values))
+    count = source.rows.count()
+    writer.rows.expect(count)
+
+    def batches() -> Generator[Batch, None, None]:
+        with track(f"Merging {name}", count) as advance:
+            for rows in source.rows.stamped_after(0):
+                keys = rules.typed_keys([rows.keys[place] for place in order], 0)
+                yield Batch(np.ascontiguousarray(rows.values[:, positions]), keys, rows.weights)
+                advance(len(rows.values))
+
+    with closing(batches()) as incoming:
+        counts = upsert_rows(writer, incoming)
     writer.rows.index_by_entry()
     if counts["updated"]:
         _log.warning(f"{counts['updated']:,} keys were in both trees, and took {name!r}'s values")

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -213,15 +213,6 @@ class OpenTree:
             return
         with self.writing() as writer:
             yield lambda: nullcontext(writer)
-
-    @contextmanager
-    def scratch(self) -> Iterator[Transaction]:
-        """A snapshot for temporary tables, even before the tree's own database exists."""
-        store = self.store if self.store.exists() else Store(":memory:")
-        if store is not self.store:
-            store.create_file()
-        with nullcontext() if store is self.store else closing(store), store.read() as tx:
-            yield tx
 
     def exclusive(self, duty: Duty) -> AbstractContextManager[None]:
         return self.store.exclusive(self.record.tree_id, duty) if self.is_stored else nullcontext()

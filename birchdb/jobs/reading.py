@@ -238,7 +238,7 @@ class Reading:
             position, digests[length] = length, digest
         return digests
 
-    def keys(self) -> Iterator[list[Any]]:
+    def key_batches(self) -> Iterator[list[Any]]:
         return (batch.keys for batch in self._spool.without_numbers())
 
     def batches(

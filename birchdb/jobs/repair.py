@@ -71,7 +71,7 @@ def _insert_rows_again(writer: Writer) -> None:
             writer.rows.delete(batch.keys)
         audit.delete_entries(writer.tx, writer.tree_id, entry_ids)
         repair_pages(writer.tx, writer.tree_id, writer.record.settings)
-        added = sum(upsert_rows(writer, batch)["added"] for batch in batches)
+        added = upsert_rows(writer, batches)["added"]
     _log.info(f"{len(entry_ids):,} entries were made again from {added:,} stored rows")
 
 

@@ -1,26 +1,30 @@
 """Keyed sources: new rows are added, changed rows move, and rows that are gone leave."""
 
-from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from birchdb.arrays import Flags, Ints
-from birchdb.cf.features import Features
+from birchdb.arrays import Flags
 from birchdb.errors import SourceError
-from birchdb.jobs.loading import Load, require_unique
+from birchdb.jobs import census
+from birchdb.jobs.key_order import by_key_range
+from birchdb.jobs.loading import Load
 from birchdb.jobs.open_tree import Access, Writer
 from birchdb.jobs.reading import default_batch_size, only, usable
 from birchdb.jobs.table_source import TableSource
 from birchdb.progress import track
 from birchdb.sources.interface import Batch, Source
+from birchdb.sources.row_digests import value_digests
 from birchdb.sources.spool import Spool
 from birchdb.store import marks
 from birchdb.store.marks import KEYED_ROWS, Mark
 from birchdb.store.rows import NO_ENTRY, Keys, KeySet, RowStore, StoredRows
-from birchdb.store.transaction import Transaction
+
+_FEW = 10  # Against this many times as many stored rows, it is quicker to look each key up.
 
 
 class Sync:
@@ -30,6 +34,7 @@ class Sync:
         self._load = load
         self._stamp = known.rows_done if known else 0
         self._absent: Spool[Keys] = Spool()
+        self._differs: Flags | None = None  # Which of the rows read; None for all.
         self._is_compared = False
         self._has_unique_keys = False
 
@@ -55,11 +60,13 @@ class Sync:
         )
         load.reading.read(source.batch(chunk, selection, 0) for chunk in chunks)
         keys = KeySet(table.tx, layout, table.keys_query(selection.keys))
-        if not self._has_unique_keys:
-            require_unique(keys, source.name)
+        if not self._has_unique_keys and (repeat := keys.first_repeat()):
+            raise census.repeated_key(source.name, repeat)
         source_rows = table.count()
         load.require_enough_values(source_rows)
-        self._compare(table.tx, keys, source_rows)
+        self._is_compared = True
+        if load.job.verb != "insert":
+            self._note_absent(rows, keys.absent_from(rows), source_rows)
 
     def _can_compare_in_sql(self, source: TableSource) -> bool:
         """A table beside the stored rows is compared where it lies; only what differs is read."""
@@ -74,14 +81,29 @@ class Sync:
             and all(table.columns[name].kind != "text" for name in selection.features)
         )
 
-    def _compare(self, tx: Transaction, keys: KeySet, source_rows: int) -> None:
-        load = self._load
-        self._is_compared = True
+    def _compare_by_digest(self) -> None:
+        load, reading = self._load, self._load.reading
         if load.tree.record.layout is None or load.job.verb == "insert":
+            if not self._has_unique_keys:
+                census.require_unique_keys(reading)
             return
-        rows = RowStore(tx, load.tree.record.tree_id, load.plan.layout)
-        absent = 0
-        for chunk in keys.absent_from(rows):
+        is_snapshot = load.report.mode == "snapshot"
+        with load.tree.reading() as access:
+            rows = access.rows
+            if not is_snapshot and _FEW * reading.n_rows < (stored := rows.count()):
+                census.require_unique_keys(reading)
+                found = sum(len(rows.find(keys)[0]) for keys in reading.key_batches())
+                load.report.absent = stored - found
+                return
+            self._differs, is_absent = census.compare(reading, rows.digests(in_order=is_snapshot))
+            if not is_snapshot:
+                load.report.absent = int(is_absent.sum())
+            elif is_absent.any():
+                self._note_absent(rows, _keys_where(rows, is_absent), reading.n_rows)
+
+    def _note_absent(self, rows: RowStore, chunks: Iterable[Keys], source_rows: int) -> None:
+        load, absent = self._load, 0
+        for chunk in chunks:
             absent += len(chunk[0])
             if load.report.mode == "snapshot":
                 self._absent.append(chunk)
@@ -97,15 +119,9 @@ class Sync:
             )
 
     def apply(self, *, dry_run: bool) -> None:
-        load = self._load
         with closing(self._absent):
-            is_first = load.tree.record.layout is None
-            if not (self._is_compared or (is_first and self._has_unique_keys)):
-                with load.tree.scratch() as tx:
-                    keys = KeySet.staged(tx, load.plan.layout, load.reading.keys())
-                    if not self._has_unique_keys:
-                        require_unique(keys, load.reading.rules.source)
-                    self._compare(tx, keys, load.reading.n_rows)
+            if not self._is_compared:
+                self._compare_by_digest()
             if dry_run:
                 self._rehearse()
             else:
@@ -114,17 +130,21 @@ class Sync:
     def _batches(self) -> Iterator[Batch]:
         load = self._load
         size = load.options.batch_size or min(default_batch_size(load.plan.layout), 100_000)
-        return load.reading.batches(size)
+        return by_key_range(load.reading, self._differs, size)
 
     def _write(self) -> None:
-        load, report = self._load, self._load.report
-        with load.commits() as begin, track("Adding rows", load.reading.n_rows) as advance:
+        load, report, was_empty = self._load, self._load.report, self._stamp == 0
+        count = load.reading.n_rows if self._differs is None else int(self._differs.sum())
+        with load.commits() as begin, track("Adding rows", count) as advance:
             for keys in self._absent:
                 with begin() as writer, self._watching(writer):
                     load.tally(writer, deleted=delete_rows(writer, keys))
-            for batch in self._batches():
-                with begin() as writer, self._watching(writer):
-                    load.tally(writer, **upsert_rows(writer, batch))
+            for number, batch in enumerate(self._batches()):
+                with begin() as writer, self._watching(writer) as is_alone:
+                    if not number:
+                        writer.rows.expect(count)
+                    counts = upsert_rows(writer, [batch], are_new=was_empty and is_alone)
+                    load.tally(writer, **counts)
                 advance(len(batch))
             with begin() as writer:
                 writer.rows.index_by_entry()
@@ -135,10 +155,10 @@ class Sync:
                     marks.save_mark(writer.tx, writer.tree_id, replace(mark, path=digest))
 
     @contextmanager
-    def _watching(self, writer: Writer) -> Iterator[None]:
+    def _watching(self, writer: Writer) -> Iterator[bool]:
         """Keep up with the stamp for as long as no other job changes the rows."""
         is_alone = _stamp(writer) == self._stamp
-        yield
+        yield is_alone
         self._stamp = _stamp(writer) if is_alone else -1
 
     def _rehearse(self) -> None:
@@ -155,13 +175,19 @@ class Sync:
                 load.tally(None, **_Changes(access, batch).counts)
 
 
+def _keys_where(rows: RowStore, flags: Flags) -> Iterator[Keys]:
+    """The flags are in the order of the stored keys."""
+    for keys, _ in rows.digests(in_order=True):
+        chosen, flags = flags[: len(keys[0])], flags[len(keys[0]) :]
+        if chosen.any():
+            yield [key[chosen] for key in keys]
+
+
 class _Changes:
     """A batch, set against the stored rows that have its keys."""
 
-    def __init__(self, access: Access, batch: Batch) -> None:
-        rows = access.rows
-        keys = [key[:0] for key in batch.keys] if rows.is_empty() else batch.keys
-        positions, stored = rows.find(keys)
+    def __init__(self, access: Access, batch: Batch, *, are_new: bool = False) -> None:
+        positions, stored = access.rows.find([key[:0] if are_new else key for key in batch.keys])
         same = _equal(stored.values, batch.values[positions]).all(axis=1)
         same &= _equal(stored.weights, 1.0 if batch.weights is None else batch.weights[positions])
         self.outgoing = stored[~same]
@@ -182,22 +208,28 @@ def _equal(old: Any, new: Any) -> Flags:
     return np.asarray((old == new) | ((old != old) & (new != new)), bool)
 
 
-def upsert_rows(writer: Writer, batch: Batch) -> dict[str, int]:
-    changes = _Changes(writer, batch)
-    incoming = changes.incoming
-    if len(incoming):
-        entry_ids = np.full(len(incoming), NO_ENTRY)
-        held = only(incoming, changes.is_held)
-        with writer.summary() as summary:
+def upsert_rows(writer: Writer, batches: Iterable[Batch], *, are_new: bool = False) -> Counter[str]:
+    """No key may come twice. `are_new` vouches that none is stored."""
+    counts: Counter[str] = Counter()
+    with ExitStack() as unwritten:
+        summary = None
+        for batch in batches:
+            changes = _Changes(writer, batch, are_new=are_new)
+            if summary is not None and len(changes.outgoing.entry_ids):
+                unwritten.close()  # Stored rows find their entries only by stored forwards.
+                summary, changes = None, _Changes(writer, batch)
+            counts.update(changes.counts)
+            if not len(rows := changes.incoming):
+                continue
+            if summary is None:
+                summary = unwritten.enter_context(writer.summary())
             _take_out(writer, summary, changes.outgoing)
-            if len(held):
-                entry_ids[changes.is_held] = summary.insert(
-                    held.values, held.weights, want_ids=True
-                )
-        writer.rows.add(
-            incoming.keys, entry_ids, _next_stamp(writer), incoming.weights, incoming.values
-        )
-    return changes.counts
+            ids = np.full(len(rows), NO_ENTRY)
+            if len(held := only(rows, changes.is_held)):
+                ids[changes.is_held] = summary.insert(held.values, held.weights, want_ids=True)
+            stamp, digests = _next_stamp(writer), value_digests(rows)
+            writer.rows.add(rows.keys, ids, stamp, digests, rows.weights, rows.values)
+    return counts
 
 
 def delete_rows(writer: Writer, keys: Keys) -> int:
@@ -220,19 +252,9 @@ def _take_out(writer: Writer, summary: Any, stored: StoredRows) -> None:
     held = stored[stored.entry_ids != NO_ENTRY]
     if len(held.entry_ids):
         imprecise = np.unique(summary.remove(held.entry_ids, held.values, held.weights))
-        if len(imprecise):
-            summary.replace(imprecise, _recomputed(writer, imprecise))
-
-
-def _recomputed(access: Access, entry_ids: Ints) -> Features:
-    """Entries summed afresh from their rows, where subtraction has lost too many digits."""
-    count, width = len(entry_ids), access.record.shape.width
-    total = Features(np.zeros(count), np.zeros((count, width)), np.zeros((count, width)))
-    for rows in access.rows.in_entries(entry_ids):
-        groups = np.concatenate([np.arange(count), np.searchsorted(entry_ids, rows.entry_ids)])
-        both = Features.concatenate([total, Features.of_points(rows.values, rows.weights)])
-        total = both.grouped(groups, count)
-    return total
+        if len(imprecise):  # Subtraction has lost too many of their digits.
+            writer.rows.index_by_entry()
+            summary.replace(imprecise, writer.rows.sums(imprecise))
 
 
 def _stamp(access: Access) -> int:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -11,10 +12,12 @@ from birchdb.errors import SourceError
 from birchdb.sources import cells
 from birchdb.sources.interface import Batch, Column, Selection
 from birchdb.sources.numerals import NumberStyle
+from birchdb.store import packing
 from birchdb.store.source_tables import SourceTable
 from birchdb.store.transaction import Transaction
 
 Rows = list[tuple[Any, ...]]
+_FEWEST_TO_PACK = 4
 
 
 class TableSource:
@@ -30,9 +33,39 @@ class TableSource:
 
     def batches(self, selection: Selection) -> Iterator[Batch]:
         position = 0
-        for rows in self.table.read(self.fields(selection), self.rows_at_once(selection)):
+        if self._can_pack(selection):
+            with suppress(packing.NotNumberError):  # The slow way reads text, or names the cell.
+                for batch in self._packed_batches(selection):
+                    yield batch
+                    position += len(batch)
+                return
+        for rows in self.table.read(self.fields(selection), self.rows_at_once(selection), position):
             yield self.batch(rows, selection, position)
             position += len(rows)
+
+    def _can_pack(self, selection: Selection) -> bool:
+        """A view may give its rows in another order when it is read again."""
+        table, names = self.table, _numbers_of(selection)
+        return (
+            not (selection.categorical or self._baskets)
+            and _FEWEST_TO_PACK <= len(names) <= packing.MOST_NUMBERS
+            and all(table.columns[name].kind in ("integer", "number") for name in names)
+            and (table.tx.is_postgres or not table.is_view())
+        )
+
+    def _packed_batches(self, selection: Selection) -> Iterator[Batch]:
+        table, names, width = self.table, _numbers_of(selection), len(selection.features)
+        numbers = packing.packed(table.tx, list(map(table.number, names)))
+        fields = [*map(table.key, selection.keys), numbers]
+        with packing.only_numbers():
+            for rows in table.read(fields, self.rows_at_once(selection)):
+                *keys, blobs = (list(map(itemgetter(i), rows)) for i in range(len(fields)))
+                values = packing.unpacked(table.tx, blobs, len(names))
+                yield Batch(
+                    np.ascontiguousarray(values[:, :width]),
+                    [self._keys("", key) for key in keys],
+                    values[:, width].copy() if selection.weight else None,
+                )
 
     def rows_at_once(self, selection: Selection) -> int:
         width = sum(self.table.columns[name].width for name in selection.features)
@@ -101,6 +134,10 @@ class TableSource:
         if not self._baskets:
             return cells.to_categories(cells.objects(values))
         return cells.to_baskets(cells.objects([_items(value) for value in values]))
+
+
+def _numbers_of(selection: Selection) -> list[str]:
+    return [*selection.features, *([selection.weight] if selection.weight else [])]
 
 
 def _items(value: Any) -> Any:

@@ -23,6 +23,12 @@ def row_hashes(batch: Batch) -> Hashes:
     return hashes_of([batch.values, *batch.keys, *weights])
 
 
+def value_digests(batch: Batch) -> NDArray[np.int64]:
+    """Of each row's values and weight, as a keyed tree stores them."""
+    weights = np.ones(len(batch)) if batch.weights is None else batch.weights
+    return hashes_of([batch.values, weights]).view(np.int64)
+
+
 def hashes_of(arrays: Iterable[NDArray[Any]]) -> Hashes:
     """One for each row of arrays that stand side by side: doubles, int64 or objects."""
     hashes: Any = np.uint64(0)

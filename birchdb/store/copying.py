@@ -1,6 +1,6 @@
 """Copying a whole tree, within a database or to another of either kind."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from sqlalchemy import JSON, Boolean, DateTime, Table, insert, select
@@ -11,6 +11,9 @@ from birchdb.store.layout import Layout
 from birchdb.store.page_reads import copy_pages
 from birchdb.store.rows import rows_per_page
 from birchdb.store.transaction import Transaction
+
+_ROWS_AT_ONCE = 2000  # More would keep the garbage collector busy.
+_FLAGS = {0: False, 1: True}
 
 
 def copy_tree(
@@ -55,11 +58,20 @@ def _copy_rows(
     query = (
         f"SELECT {', '.join(names)} FROM {old.name}" + f" WHERE tree_id = {source_id}" * is_shared
     )
-    for rows in source.stream(query, rows=at_once):
-        columns: dict[str, Any] = {"tree_id": target_id} if is_shared else {}
-        columns |= zip(names, zip(*rows, strict=True), strict=True)
-        for column in new.c:
-            if isinstance(column.type, Boolean):
-                flags = columns[column.name]
-                columns[column.name] = [None if flag is None else bool(flag) for flag in flags]
-        bulk.insert_rows(target, new, columns)
+    if source is target:
+        into, tree_id = ", tree_id" * is_shared, f", {target_id}" * is_shared
+        target.sql(
+            f"INSERT INTO {new.name} ({', '.join(names)}{into}) SELECT *{tree_id} FROM ({query}) s"
+        )
+        return
+
+    def chunks() -> Iterator[dict[str, Any]]:
+        for rows in source.stream(query, rows=min(at_once, _ROWS_AT_ONCE)):
+            columns: dict[str, Any] = {"tree_id": target_id} if is_shared else {}
+            columns |= zip(names, zip(*rows, strict=True), strict=True)
+            if not source.is_postgres and target.is_postgres:
+                for name in (each.name for each in new.c if isinstance(each.type, Boolean)):
+                    columns[name] = list(map(_FLAGS.get, columns[name]))
+            yield columns
+
+    bulk.insert_chunks(target, new, chunks())

@@ -2,30 +2,34 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
-from itertools import chain
+from itertools import chain, islice
 from typing import Any
 
 import numpy as np
 import orjson
-from sqlalchemy import MetaData, Table
 
 from birchdb.arrays import Floats, Ints
+from birchdb.cf.features import Features
 from birchdb.errors import CorruptionError
-from birchdb.store import bulk, tree_tables
+from birchdb.store import bulk, packing, tree_tables
 from birchdb.store.layout import Layout
 from birchdb.store.transaction import Transaction
 from birchdb.store.value_lists import among, in_slices, listed
+from birchdb.tree.pages import positions_in
 
 NO_ENTRY = -1  # The entry of a row that was skipped.
 Keys = list[Any]  # One array a key column.
+Rows = Iterable[tuple[Any, ...]]
+_MANY_ROWS = 100_000
+_DIGESTS_AT_ONCE = 100_000
 
 
 @dataclass(frozen=True)
 class StoredRows:
     keys: Keys
-    entry_ids: Ints  # Followed through every rebuild.
+    entry_ids: Ints  # `find` and `in_entries` follow them through every rebuild.
     weights: Floats
     values: Any
 
@@ -57,39 +61,58 @@ class RowStore:
         self._layout = layout
         self.name = f"birchdb_rows_{tree_id}"
         self._keys = ", ".join(f"r.{name}" for name in layout.key_columns)
-        values = ", ".join(f"r.{name}" for name in tree_tables.value_columns(layout))
-        self._contents = f"coalesce(f.entry_id, r.entry_id), r.weight, {values}"
-        self._fields = f"{self._keys}, {self._contents}"
-        self._forwarded = f"""{self.name} r
-            LEFT JOIN birchdb_forwards f ON f.tree_id = {tree_id} AND f.old_id = r.entry_id"""
+        self._key_types = [np.int64 if key.is_integer else object for key in layout.keys]
 
     def count(self) -> int:
         return int(self._tx.scalar(f"SELECT count(*) FROM {self.name}"))
-
-    def is_empty(self) -> bool:
-        return not self._tx.scalar(f"SELECT 1 FROM {self.name} LIMIT 1")
 
     def find(self, keys: Keys) -> tuple[Ints, StoredRows]:
         """The rows that have these keys, and each one's position among the keys."""
         order = _key_order(keys)
         relation, parameters = listed(self._tx, [key[order] for key in keys])
         same = " AND ".join(f"r.{name} = w.{name}" for name in self._layout.key_columns)
-        query = f"""SELECT w.position, {self._contents} FROM {relation} w
-            CROSS JOIN {self._forwarded} WHERE {same}"""
+        contents = self._contents("coalesce(f.entry_id, r.entry_id)")
+        forwarded = f"""{self.name} r
+            LEFT JOIN birchdb_forwards f ON f.tree_id = {self._tree_id} AND f.old_id = r.entry_id"""
+        query = f"""SELECT w.position, {contents} FROM {relation} w
+            CROSS JOIN {forwarded} WHERE {same}"""
         if self._tx.is_postgres:  # By the index, or each batch of a load may scan all the rows.
             query = f"""SELECT w.position, found.* FROM {relation} w, LATERAL (
-                SELECT {self._contents} FROM {self._forwarded} WHERE {same} LIMIT 1) found"""
-        found = self._records(self._each(query, parameters), [np.int64])
-        found = found[np.argsort(order[found["k0"]])]
-        positions = order[found["k0"]]
-        return positions, self._stored([key[positions] for key in keys], found)
+                SELECT {contents} FROM {forwarded} WHERE {same} LIMIT 1) found"""
+        found = self._decode(self._each(query, parameters), [np.int64])
+        found = found[np.argsort(order[found.keys[0]])]
+        positions = order[found.keys[0]]
+        return positions, replace(found, keys=[key[positions] for key in keys])
 
-    def in_entries(self, entry_ids: Ints) -> Iterator[StoredRows]:
+    def in_entries(self, entry_ids: Ints, *, are_all: bool = False) -> Iterator[StoredRows]:
+        """If these `are_all` the tree's entries, the rows come without keys and in any order."""
         wanted, parameters = among(self._tx, ["entry_id"], [entry_ids])
-        query = f"SELECT old_id FROM birchdb_forwards WHERE tree_id = {self._tree_id} AND {wanted}"
-        earlier = [row[0] for row in self._tx.sql(query, parameters)]
-        every_id = np.concatenate([entry_ids, np.array(earlier, np.int64)])
-        return self._scan(*among(self._tx, ["r.entry_id"], [every_id]))
+        query = f"SELECT old_id, entry_id FROM birchdb_forwards WHERE tree_id = {self._tree_id}"
+        with self._explained():
+            moves = self._each(f"{query} AND {wanted}", parameters)
+            old, new = np.fromiter(chain.from_iterable(moves), np.int64).reshape(-1, 2).T
+        stored_ids, first = np.unique(np.concatenate([old, entry_ids]), return_index=True)
+        current_ids = np.concatenate([new, entry_ids])[first]
+        if are_all:
+            chunks = self._stream(f"SELECT {self._contents()} FROM {self.name} r", [], [])
+        else:
+            chunks = self._scan(*among(self._tx, ["r.entry_id"], [stored_ids]))
+        for rows in chunks:
+            places, is_wanted = positions_in(stored_ids, rows.entry_ids)
+            rows = replace(rows, entry_ids=current_ids[places])
+            yield rows if is_wanted.all() else rows[is_wanted]
+
+    def sums(self, entry_ids: Ints, *, are_all: bool = False) -> Features:
+        """The entries with these ascending ids, added up afresh from their rows."""
+        count, width = len(entry_ids), self._layout.width
+        total = Features(np.zeros(count), np.zeros((count, width)), np.zeros((count, width)))
+        for rows in self.in_entries(entry_ids, are_all=are_all):
+            ids, groups = np.unique(rows.entry_ids, return_inverse=True)
+            places = positions_in(entry_ids, ids)[0]
+            added = Features.of_points(rows.values, rows.weights).grouped(groups, len(ids))
+            both = total[places].plus(added)
+            total.n[places], total.mean[places], total.ssd[places] = both.n, both.mean, both.ssd
+        return total
 
     def stamped_after(self, stamp: int) -> Iterator[StoredRows]:
         return self._scan("r.stamp > ?", [stamp])
@@ -99,12 +122,25 @@ class RowStore:
         if self._tx.is_postgres:  # Short of statistics, it would sort all the rows for each page.
             self._tx.sql("SET LOCAL enable_sort = off")
         past = f"AND ({self._keys}) > ({', '.join('?' * len(after))})" if after else ""
-        query = f"""SELECT {self._fields} FROM {self._forwarded}
+        query = f"""SELECT {self._keys}, {self._contents()} FROM {self.name} r
             WHERE r.stamp > ? {past} ORDER BY {self._keys} LIMIT {size}"""
-        return self._decode(self._each(query, [stamp, *(after or ())]))
+        return self._decode(self._each(query, [stamp, *(after or ())]), self._key_types)
+
+    def digests(self, *, in_order: bool) -> Iterator[tuple[Keys, Ints]]:
+        order = f"ORDER BY {self._keys}" if in_order else ""
+        query = f"SELECT {self._keys}, r.digest FROM {self.name} r {order}"
+        for rows in self._chunks(query, [], _DIGESTS_AT_ONCE):
+            *keys, digests = self._columns(rows, [*self._key_types, np.int64])
+            yield keys, digests
 
     def add(
-        self, keys: Keys, entry_ids: Ints, stamp: int, weights: Floats | None, values: Any
+        self,
+        keys: Keys,
+        entry_ids: Ints,
+        stamp: int,
+        digests: Ints,
+        weights: Floats | None,
+        values: Any,
     ) -> None:
         layout, order = self._layout, _key_order(keys)
         keys, values = [key[order] for key in keys], values[order]
@@ -112,6 +148,7 @@ class RowStore:
         columns |= {
             "entry_id": entry_ids[order],
             "stamp": stamp,
+            "digest": np.where(entry_ids == NO_ENTRY, 0, digests)[order],
             "weight": 1 if weights is None else weights[order],
         }
         if layout.has_value_columns:
@@ -127,8 +164,13 @@ class RowStore:
         wanted, parameters = among(self._tx, self._layout.key_columns, keys)
         self._tx.sql(f"DELETE FROM {self.name} WHERE {wanted}", parameters)
 
+    def expect(self, count: int) -> None:
+        """Before a load that `index_by_entry` follows. On PostgreSQL, this would block readers."""
+        if not self._tx.is_postgres and count >= _MANY_ROWS and 5 * count > self.count():
+            self._tx.sql(f"DROP INDEX IF EXISTS {self.name}_by_entry")
+
     def index_by_entry(self) -> None:
-        """Built after the first load, which takes a fraction of keeping it up row by row."""
+        """Built after a large load, which takes a fraction of keeping it up row by row."""
         tx, index = self._tx, f"{self.name}_by_entry"
         if not tx.is_postgres:
             tx.sql(f"CREATE INDEX IF NOT EXISTS {index} ON {self.name} (entry_id)")
@@ -145,47 +187,63 @@ class RowStore:
             WHERE entry_id IN (SELECT old_id {forwards})"""
         )
 
-    def _scan(self, condition: str, parameters: list[Any]) -> Iterator[StoredRows]:
-        query = (
-            f"SELECT {self._fields} FROM {self._forwarded} WHERE {condition} ORDER BY {self._keys}"
-        )
-        size = rows_per_page(self._layout)
-        return map(self._decode, self._tx.stream(query, parameters, size))
+    def _contents(self, entry_id: str = "r.entry_id") -> str:
+        """The SQL for what `_decode` reads after the keys."""
+        values = [f"r.{name}" for name in tree_tables.value_columns(self._layout)]
+        if self._layout.has_value_columns:
+            return packing.packed(self._tx, [entry_id, "r.weight", *values])
+        return f"{packing.packed(self._tx, [entry_id, 'r.weight'])}, {values[0]}"
 
-    def _each(self, query: str, parameters: list[Any]) -> Iterator[tuple[Any, ...]]:
-        cursor = self._tx.sql(query, parameters)
+    def _scan(self, condition: str, parameters: list[Any]) -> Iterator[StoredRows]:
+        query = f"""SELECT {self._keys}, {self._contents()} FROM {self.name} r
+            WHERE {condition} ORDER BY {self._keys}"""
+        return self._stream(query, parameters, self._key_types)
+
+    def _stream(
+        self, query: str, parameters: list[Any], key_types: list[Any]
+    ) -> Iterator[StoredRows]:
+        for rows in self._chunks(query, parameters, rows_per_page(self._layout)):
+            yield self._decode(rows, key_types)
+
+    def _chunks(self, query: str, parameters: list[Any], size: int) -> Iterator[Rows]:
+        """Fetched a few at a time, or the garbage collector would visit them over and over."""
+        at_once = min(size, 5000 if self._tx.is_postgres else 200)
+        rows = chain.from_iterable(self._tx.stream(query, parameters, at_once))
+        with self._explained():
+            for first in rows:
+                yield chain([first], islice(rows, size - 1))
+
+    def _each(self, query: str, parameters: list[Any]) -> Rows:
+        with self._explained():
+            cursor = self._tx.sql(query, parameters)
         return chain.from_iterable(iter(partial(cursor.fetchmany, 200), []))
 
-    def _decode(self, rows: Iterable[tuple[Any, ...]]) -> StoredRows:
-        layout = self._layout
-        records = self._records(rows, [np.int64 if k.is_integer else object for k in layout.keys])
-        return self._stored([records[name].copy() for name in layout.key_columns], records)
-
-    def _records(self, rows: Iterable[tuple[Any, ...]], key_types: list[Any]) -> Any:
+    def _columns(self, rows: Rows, types: list[Any]) -> list[Any]:
         """Each row goes from the driver into the array and is freed, which halves the time."""
-        layout = self._layout
-        value_type = np.float64 if layout.has_value_columns else object
-        fields = [(f"k{position}", kind) for position, kind in enumerate(key_types)]
-        fields += [("entry_id", np.int64), ("weight", np.float64)]
-        fields += [(name, value_type) for name in tree_tables.value_columns(layout)]
         with self._explained():
-            return np.fromiter(rows, np.dtype(fields))
+            records = np.fromiter(rows, np.dtype([("", kind) for kind in types]))
+        return [records[name].copy() for name in records.dtype.names or ()]
 
-    def _stored(self, keys: Keys, records: Any) -> StoredRows:
-        layout = self._layout
+    def _decode(self, rows: Rows, key_types: list[Any]) -> StoredRows:
+        layout, n_keys = self._layout, len(key_types)
+        columns = self._columns(rows, key_types + [object] * (2 - layout.has_value_columns))
+        width = 2 + layout.width * layout.has_value_columns
         with self._explained():
+            numbers = packing.unpacked(self._tx, columns[n_keys].tolist(), width)
             if layout.has_value_columns:
-                values = np.column_stack([records[n] for n in tree_tables.value_columns(layout)])
+                values = np.ascontiguousarray(numbers[:, 2:])
             elif layout.is_numeric:
-                values = bulk.decode_blobs(records["packed"].tolist(), layout.width)
+                values = bulk.decode_blobs(columns[-1].tolist(), layout.width)
             else:
-                values = cells_from_json(records["packed"], layout.width)
-        return StoredRows(keys, records["entry_id"].copy(), records["weight"].copy(), values)
+                values = cells_from_json(columns[-1], layout.width)
+        entry_ids, weights = numbers[:, 0].astype(np.int64), numbers[:, 1].copy()
+        return StoredRows(columns[:n_keys], entry_ids, weights, values)
 
     @contextmanager
     def _explained(self) -> Iterator[None]:
         try:
-            yield
+            with packing.only_numbers():
+                yield
         except (TypeError, ValueError):
             raise CorruptionError(f"a row of {self.name} is unreadable") from None
 
@@ -203,23 +261,13 @@ def rows_per_page(layout: Layout) -> int:
 
 
 class KeySet:
-    """All the keys of one source, as SQL, so that comparing them takes no memory here."""
+    """The keys of a table beside the tree, as SQL, so that they are compared where they lie."""
 
     def __init__(self, tx: Transaction, layout: Layout, query: str) -> None:
         self._tx = tx
         self._layout = layout
         self._query = query
         self._names = ", ".join(layout.key_columns)
-
-    @classmethod
-    def staged(cls, tx: Transaction, layout: Layout, batches: Iterable[Keys]) -> "KeySet":
-        """Keys from outside, in a temporary table that goes when the read transaction ends."""
-        columns = tree_tables.key_columns(layout, primary_key=False)
-        table = Table("birchdb_staged_keys", MetaData(), *columns, prefixes=["TEMPORARY"])
-        table.create(tx.connection)
-        for keys in batches:
-            bulk.insert_rows(tx, table, dict(zip(layout.key_columns, keys, strict=True)))
-        return cls(tx, layout, f"SELECT * FROM {table.name}")
 
     def first_repeat(self) -> tuple[Any, ...] | None:
         query = f"""SELECT {self._names} FROM ({self._query}) s

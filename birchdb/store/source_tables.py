@@ -168,6 +168,11 @@ class SourceTable:
     def key(self, name: str) -> str:
         return f"s.{quote(name)}" if self.is_integer(name) else self.text(name)
 
+    def is_view(self) -> bool:
+        """On SQLite."""
+        query = "SELECT type = 'view' FROM sqlite_master WHERE name = ?"
+        return bool(self.tx.scalar(query, [self.name]))
+
     def is_unique(self, names: Sequence[str]) -> bool:
         return bool(self.primary_key) and set(self.primary_key) <= set(names)
 
@@ -179,13 +184,18 @@ class SourceTable:
         keys = ", ".join(f"{self.key(name)} AS k{index}" for index, name in enumerate(names))
         return f"SELECT {keys} FROM {self._relation} s"
 
-    def read(self, fields: Sequence[str], rows: int) -> Iterator[list[tuple[Any, ...]]]:
-        """In the order in which the rows were added, as far as the database can tell."""
+    def read(
+        self, fields: Sequence[str], rows: int, start: int = 0
+    ) -> Iterator[list[tuple[Any, ...]]]:
+        """In the order in which the rows were added, as far as the database can tell.
+
+        Only SQLite takes a `start`.
+        """
         order = "" if self.tx.is_postgres else "NOT INDEXED"
         if len(self.primary_key) == 1 and self.is_integer(self.primary_key[0]):
             order = f"ORDER BY s.{quote(self.primary_key[0])}"
         query = f"SELECT {', '.join(fields)} FROM {self._relation} s {order}"
-        return self.tx.stream(query, rows=rows)
+        return self.tx.stream(query + f" LIMIT -1 OFFSET {start}" * bool(start), rows=rows)
 
     def read_differing(
         self,

@@ -21,12 +21,12 @@ from birchdb.store.transaction import Transaction, quote
 _KEY_TEXT = Text().with_variant(Text(collation="C"), "postgresql")
 
 
-def key_columns(layout: Layout, *, primary_key: bool = True) -> list[Column[Any]]:
+def key_columns(layout: Layout) -> list[Column[Any]]:
     return [
         Column(
             name,
             BigInteger if key.is_integer else _KEY_TEXT,
-            primary_key=primary_key,
+            primary_key=True,
             autoincrement=False,
         )
         for name, key in zip(layout.key_columns, layout.keys, strict=True)
@@ -61,6 +61,7 @@ def rows_table(tree_id: int, layout: Layout) -> Table:
         *key_columns(layout),
         Column("entry_id", BigInteger, nullable=False),
         Column("stamp", BigInteger, nullable=False),
+        Column("digest", BigInteger, nullable=False),  # Of the values and weight; 0 if skipped.
         Column("weight", Double),
         *(Column(name, value_type) for name in value_columns(layout)),
         # SQLite keeps large rows better apart from their key's index.
