@@ -106,7 +106,8 @@ class Ingest:
         beginnings: list[Content | None] = [None]
         # Keys must be compared with all the others, and a half row is read again.
         is_whole = earlier and history.is_counted(earlier) and not earlier.open_end
-        if earlier and is_whole and earlier.is_distinctive and not self.tree.record.shape.keys:
+        can_go_on = earlier and is_whole and earlier.is_distinctive and not earlier.column_order
+        if can_go_on and not self.tree.record.shape.keys:
             beginnings.insert(0, earlier)
         for after in beginnings:
             try:

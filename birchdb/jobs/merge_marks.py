@@ -61,7 +61,7 @@ class Provenance:
         """`positions` says where each of the new home's features was."""
         source, writer = self.source, self.writer
         taken = {mark.source for mark in marks.all_marks(writer.tx, writer.tree_id)}
-        names = {}
+        names, places = {}, {was: now for now, was in enumerate(positions)}
         for mark in _counted(source):
             name = self._from_home(mark.source)
             names[mark.source] = name + f" ({source.record.uid[:8]})" * (name in taken)
@@ -73,7 +73,14 @@ class Provenance:
             if end := content.open_end:
                 rows: Any = end["values"]
                 end = {**end, "values": [[row[place] for place in positions] for row in rows]}
-            carried = replace(content, source=names[content.source], open_end=end)
+            unchanged = list(range(len(positions)))
+            order = [places[place] for place in content.column_order or unchanged]
+            carried = replace(
+                content,
+                source=names[content.source],
+                open_end=end,
+                column_order=None if order == unchanged else order,
+            )
             marks.save_content(writer.tx, writer.tree_id, carried)
 
     def _place(self, mark: Mark) -> str:

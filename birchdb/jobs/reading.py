@@ -2,7 +2,7 @@
 
 import re
 from bisect import bisect_right
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
@@ -236,6 +236,18 @@ class Reading:
             if position < length:
                 digest = extended(digest, position, self._spool.rows(position, length))
             position, digests[length] = length, digest
+        return digests
+
+    def digests_in_order(self, columns: Sequence[int], lengths: Iterable[int]) -> dict[int, str]:
+        """As `digests_at`, had the features come in this order. A tail alone gives none."""
+        digests, digest, position = {}, "", 0
+        for length in sorted(n for n in lengths if n <= self.n_rows and not self.first_row):
+            while position < length:
+                stop = min(position + default_batch_size(self.rules.layout), length)
+                batch = self._spool.rows(position, stop)
+                batch = replace(batch, values=batch.values.take(columns, axis=1))
+                digest, position = extended(digest, position, batch), stop
+            digests[length] = digest
         return digests
 
     def key_batches(self) -> Iterator[list[Any]]:

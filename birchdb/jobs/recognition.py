@@ -1,5 +1,6 @@
 """Recognising a source by its rows, whatever it is called and however it is saved."""
 
+from collections import defaultdict
 from dataclasses import replace
 from typing import Any
 
@@ -10,6 +11,10 @@ from birchdb.jobs.reading import Reading
 from birchdb.sources.row_digests import Opening
 from birchdb.store import marks
 from birchdb.store.marks import Content, Mark
+
+
+def _order(content: Content) -> tuple[int, ...]:
+    return tuple(content.column_order or ())
 
 
 class Recognition:
@@ -42,10 +47,13 @@ class Recognition:
             or content.source in self._twins | self._namesakes
             or not self._marks[content.source].opening
         ]
-        self._digests = reading.digests_at(
-            [content.n_rows for content in possible]
-            + [content.n_rows - 1 for content in possible if content.open_end]
-        )
+        lengths: dict[tuple[int, ...], list[int]] = defaultdict(list)
+        for content in possible:
+            lengths[_order(content)] += [content.n_rows, content.n_rows - bool(content.open_end)]
+        self._digests = {
+            order: reading.digests_in_order(order, ends) if order else reading.digests_at(ends)
+            for order, ends in lengths.items()
+        }
         self._prefix = max(filter(self._begins_with, possible), key=self._rank, default=None)
         self._completed = next(filter(self._completes, self._latest.values()), None)
 
@@ -54,7 +62,7 @@ class Recognition:
         return content.n_rows, has_same_bytes, content.source in self._namesakes
 
     def _begins_with(self, content: Content) -> bool:
-        if self._digests.get(content.n_rows) != content.rows_digest:
+        if self._digests[_order(content)].get(content.n_rows) != content.rows_digest:
             return False
         if content.is_distinctive:
             return True
@@ -69,10 +77,11 @@ class Recognition:
 
     def _completes(self, content: Content) -> bool:
         """Whether the file was caught in the middle of a line, which is now whole."""
+        digests = self._digests.get(_order(content), {})
         return bool(
             content.open_end
-            and self._digests.get(content.n_rows) != content.rows_digest
-            and self._digests.get(content.n_rows - 1, "") == content.open_end["digest"]
+            and digests.get(content.n_rows) != content.rows_digest
+            and digests.get(content.n_rows - 1, "") == content.open_end["digest"]
             and self._input.begins_with(content)
         )
 

@@ -36,6 +36,7 @@ class Content:
     n_bytes: int | None = None
     bytes_digest: str | None = None
     open_end: dict[str, Any] | None = None  # The last row, if its line had no end yet.
+    column_order: list[int] | None = None  # Of the features in the digests, if a merge changed it.
 
 
 def _read(tx: Transaction, table: Table, kind: Any, tree_id: int, *conditions: Any) -> list[Any]:

@@ -94,6 +94,7 @@ contents = _tree_table(
     Column("n_bytes", BigInteger),
     Column("bytes_digest", Text),
     Column("open_end", JSON),
+    Column("column_order", JSON),
 )
 
 samples = _tree_table(

@@ -44,6 +44,7 @@ def upgrade() -> None:
         sa.Column("n_bytes", sa.BigInteger(), nullable=True),
         sa.Column("bytes_digest", sa.Text(), nullable=True),
         sa.Column("open_end", sa.JSON(), nullable=True),
+        sa.Column("column_order", sa.JSON(), nullable=True),
         sa.PrimaryKeyConstraint("tree_id", "source", "edition"),
     )
     op.create_table(

@@ -107,6 +107,23 @@ def test_a_merged_trees_file_is_read_on_from_its_mark(db, tmp_path):
     assert tree.ingest(log).added == 30
 
 
+@pytest.mark.parametrize("name", ["log.csv", "log.csv.gz", "log.parquet"])
+def test_a_file_is_read_on_after_merges_that_reorder_its_columns(tmp_path, name):
+    log, rows = tmp_path / name, frame(160).assign(z=np.arange(160) / 8)
+    write = pd.DataFrame.to_parquet if "parquet" in name else pd.DataFrame.to_csv
+    with birchdb.connect(":memory:") as db:
+        write(rows[:100], log, index=False)
+        tree = fed(db, "part", log, columns="y,z,x")
+        for seed, columns in enumerate(["x,y,z", "x,z,y"], 1):
+            larger = fed(db, columns, frame(40, seed).assign(z=0.5), columns=columns)
+            larger.merge(tree)
+            tree = larger
+        for stop, added in [(130, 30), (160, 30), (100, 0)]:
+            write(rows[:stop], log, index=False)
+            assert tree.ingest(log).added == added
+        assert tree.n == 240
+
+
 @pytest.mark.parametrize("options", [{"cursor": "id"}, {"mode": "append"}])
 def test_trees_on_one_table_are_refused(db, database_url, tmp_path, options):
     add_events(database_url, 0, 100)
