@@ -167,11 +167,7 @@ def _load_compiled_code() -> None:
         place.db.run(place.name, k=K)
 
 
-def keyed_change(
-    url: str | None = None, rows: int = 2_000_000, rounds: int = 3
-) -> list[Comparison]:
-    """Ingesting a keyed table of which 0.5% is updated, 0.25% deleted and 0.25% new."""
-    _load_compiled_code()
+def _keyed_costs(url: str | None, rows: int, rounds: int) -> tuple[float, float]:
     with _place(url) as place:
         place.add_rows(rows, FEATURES)
         first, later = _seconds(place.ingest), []
@@ -180,8 +176,21 @@ def keyed_change(
             place.sql(f"DELETE FROM {{table}} WHERE id % 400 = {100 + night}")
             place.add_rows(rows // 400, FEATURES)
             later.append(_seconds(place.ingest))
+    return first, statistics.median(later)
+
+
+def keyed_change(
+    url: str | None = None, rows: int = 2_000_000, rounds: int = 3
+) -> list[Comparison]:
+    """Ingesting a keyed table of which 0.5% is updated, 0.25% deleted and 0.25% new."""
+    _load_compiled_code()
+    tenth, (first, later) = (_keyed_costs(url, size, rounds) for size in (rows // 10, rows))
     work = f"a 1% change of {rows:,} keyed rows"
-    return [Comparison(work, statistics.median(later), "the first load", first, target=1 / 3)]
+    return [
+        Comparison(work, later, "the first load", first, target=1 / 3),
+        Comparison(work, later, "at a tenth", tenth[1]),
+        Comparison(f"the first load of {rows:,} keyed rows", first, "at a tenth", tenth[0]),
+    ]
 
 
 def cursor_cost(
@@ -191,9 +200,10 @@ def cursor_cost(
     _load_compiled_code()
     with ExitStack() as stack:
         places = [stack.enter_context(_place(url)) for _ in range(2)]
+        loads = []
         for place, size in zip(places, (rows, rows // 100), strict=True):
             place.add_rows(size, 2)
-            place.ingest(cursor="id")
+            loads.append(_seconds(partial(place.ingest, cursor="id")))
 
         def night(place: _Place) -> float:
             place.add_rows(10_000, 2)
@@ -201,7 +211,10 @@ def cursor_cost(
 
         large, small = np.median([list(map(night, places)) for _ in range(rounds)], axis=0)
     work = f"10,000 rows past a cursor, on {rows:,}"
-    return [Comparison(work, large, f"on {rows // 100:,}", small, target=1.5)]
+    return [
+        Comparison(work, large, f"on {rows // 100:,}", small, target=1.5),
+        Comparison(f"the first load of {rows:,} by a cursor", loads[0], "at a hundredth", loads[1]),
+    ]
 
 
 def _write_gzip(frame: pl.DataFrame, path: Path) -> None:

@@ -174,6 +174,8 @@ def verbs(url: str, rows: int) -> dict[str, Cost]:
                 f"{kind} maintain": Cost.of(tree.maintain),
                 f"{kind} condense to half": Cost.of(tree.condense, rows // 40),
             }
+            for each in (name, other, f"{name}_moved"):
+                db.drop(each)
     return costs
 
 
@@ -208,7 +210,8 @@ def _print_verbs(url: str, size: int | None) -> None:
     rows = size or 100_000
     usual, tenfold = verbs(url, rows), verbs(url, 10 * rows)
     for name, cost in usual.items():
-        print(f"{name:26} {cost}  {tenfold[name]}  x{tenfold[name].cpu / cost.cpu:.1f}")
+        ratio = tenfold[name].seconds / cost.seconds
+        print(f"{name:26} {cost}  {tenfold[name]}  x{ratio:.1f}")
 
 
 def main() -> None:
@@ -220,7 +223,7 @@ def main() -> None:
     }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("part", choices=parts)
-    parser.add_argument("--database", help="by default, a temporary SQLite file")
+    parser.add_argument("--database", "--url", help="by default, a temporary SQLite file")
     parser.add_argument("--size", type=int, help="entries, points, nights or rows")
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
