@@ -5,7 +5,7 @@ from collections import defaultdict
 from sqlalchemy import update
 
 from birchdb.arrays import Ints
-from birchdb.store.rows import NO_ENTRY
+from birchdb.store.rows import NO_ENTRY, current_entry
 from birchdb.store.schema import generations
 from birchdb.store.transaction import Transaction
 from birchdb.store.value_lists import among
@@ -17,10 +17,10 @@ def miscounted_entries(tx: Transaction, tree_id: int) -> list[tuple[int, float, 
             SELECT entry_id, n_rows AS held, 0 AS stored FROM birchdb_entries
             WHERE tree_id = {tree_id} AND entry_id > 0
             UNION ALL
-            SELECT coalesce(f.entry_id, r.entry_id), 0, r.stored FROM (
+            SELECT {current_entry(tree_id, "r")}, 0, r.stored FROM (
                 SELECT entry_id, count(*) AS stored FROM birchdb_rows_{tree_id}
                 WHERE entry_id <> {NO_ENTRY} GROUP BY entry_id
-            ) r LEFT JOIN birchdb_forwards f ON f.tree_id = {tree_id} AND f.old_id = r.entry_id
+            ) r
         ) AS both_sides GROUP BY entry_id HAVING sum(held) <> sum(stored) ORDER BY 1"""
     return list(tx.sql(query))
 

@@ -54,6 +54,12 @@ def cells_from_json(texts: Sequence[Any], width: int) -> Any:
     return values
 
 
+def current_entry(tree_id: int, rows: str) -> str:
+    """The SQL for the entry that now holds a row. A join could take PostgreSQL quadratic time."""
+    return f"""coalesce((SELECT f.entry_id FROM birchdb_forwards f
+        WHERE f.tree_id = {tree_id} AND f.old_id = {rows}.entry_id), {rows}.entry_id)"""
+
+
 class RowStore:
     def __init__(self, tx: Transaction, tree_id: int, layout: Layout) -> None:
         self._tx = tx
@@ -71,14 +77,12 @@ class RowStore:
         order = _key_order(keys)
         relation, parameters = listed(self._tx, [key[order] for key in keys])
         same = " AND ".join(f"r.{name} = w.{name}" for name in self._layout.key_columns)
-        contents = self._contents("coalesce(f.entry_id, r.entry_id)")
-        forwarded = f"""{self.name} r
-            LEFT JOIN birchdb_forwards f ON f.tree_id = {self._tree_id} AND f.old_id = r.entry_id"""
+        contents = self._contents(current_entry(self._tree_id, "r"))
         query = f"""SELECT w.position, {contents} FROM {relation} w
-            CROSS JOIN {forwarded} WHERE {same}"""
+            CROSS JOIN {self.name} r WHERE {same}"""
         if self._tx.is_postgres:  # By the index, or each batch of a load may scan all the rows.
             query = f"""SELECT w.position, found.* FROM {relation} w, LATERAL (
-                SELECT {contents} FROM {forwarded} WHERE {same} LIMIT 1) found"""
+                SELECT {contents} FROM {self.name} r WHERE {same} LIMIT 1) found"""
         found = self._decode(self._each(query, parameters), [np.int64])
         found = found[np.argsort(order[found.keys[0]])]
         positions = order[found.keys[0]]
@@ -180,11 +184,9 @@ class RowStore:
 
     def settle_forwards(self) -> None:
         """Point rows at the entries that now hold them."""
-        forwards = f"FROM birchdb_forwards WHERE tree_id = {self._tree_id}"
         self._tx.sql(
-            f"""UPDATE {self.name}
-            SET entry_id = (SELECT entry_id {forwards} AND old_id = {self.name}.entry_id)
-            WHERE entry_id IN (SELECT old_id {forwards})"""
+            f"""UPDATE {self.name} SET entry_id = {current_entry(self._tree_id, self.name)} WHERE entry_id IN (
+                SELECT old_id FROM birchdb_forwards WHERE tree_id = {self._tree_id})"""
         )
 
     def _contents(self, entry_id: str = "r.entry_id") -> str:

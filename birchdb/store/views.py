@@ -94,7 +94,7 @@ class _Queries:
             moved = f"f.{tree} AND f.old_id = r.entry_id"
             # In three parts, so that asking for one entry's rows can use the indexes.
             queries["rows"] = f"""SELECT {keys}, r.entry_id FROM {rows} WHERE r.entry_id >= 0
-                    AND NOT EXISTS (SELECT 1 FROM birchdb_forwards f WHERE {moved})
+                    AND (SELECT 1 FROM birchdb_forwards f WHERE {moved}) IS NULL
                 UNION ALL SELECT {keys}, f.entry_id FROM birchdb_forwards f JOIN {rows} ON {moved}
                 UNION ALL SELECT {keys}, CAST(NULL AS bigint) FROM {rows} WHERE r.entry_id < 0"""
         return queries

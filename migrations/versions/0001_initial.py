@@ -72,7 +72,11 @@ def upgrade() -> None:
         sa.PrimaryKeyConstraint("tree_id", "entry_id"),
     )
     op.create_index(
-        "birchdb_entries_by_node", "birchdb_entries", ["tree_id", "node_id"], unique=False
+        "birchdb_entries_by_node",
+        "birchdb_entries",
+        ["tree_id", "node_id"],
+        unique=False,
+        postgresql_where=sa.text("node_id IS NULL OR node_id IS NOT NULL"),
     )
     op.create_table(
         "birchdb_forwards",
@@ -83,7 +87,11 @@ def upgrade() -> None:
         sqlite_with_rowid=False,
     )
     op.create_index(
-        "birchdb_forwards_by_entry", "birchdb_forwards", ["tree_id", "entry_id"], unique=False
+        "birchdb_forwards_by_entry",
+        "birchdb_forwards",
+        ["tree_id", "entry_id"],
+        unique=False,
+        postgresql_where=sa.text("entry_id IS NULL OR entry_id IS NOT NULL"),
     )
     op.create_table(
         "birchdb_generations",

@@ -4,6 +4,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
+import birchdb
 from birchdb.errors import CorruptionError, SourceError
 from birchdb.jobs import census, key_order
 from birchdb.store import rows
@@ -111,3 +112,14 @@ def test_sqlite_finds_an_entrys_rows_by_the_index(lite, path):
     lite.ingest("t", scattered(100), key="code")
     asked = "SELECT code FROM t_rows WHERE entry_id = (SELECT min(entry_id) FROM t_entries)"
     assert not [step for *_, step in query(path, f"EXPLAIN QUERY PLAN {asked}") if "SCAN" in step]
+
+
+def test_postgres_finds_forwards_by_key_in_a_tree_newer_than_its_statistics(postgres_url):
+    with birchdb.connect(postgres_url) as db:
+        for name in ("old", "t"):
+            db.run(name, scattered(1500), key="code", k=2)
+            db.tree(name).condense(20)
+            if name == "old":
+                query(postgres_url, "ANALYZE birchdb_forwards")
+    asked = "EXPLAIN SELECT * FROM birchdb_forwards WHERE tree_id = 2 AND old_id = (SELECT 7)"
+    assert "birchdb_forwards_pkey" in query(postgres_url, asked)[0][0]
