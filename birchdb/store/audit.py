@@ -5,10 +5,10 @@ from collections import defaultdict
 from sqlalchemy import update
 
 from birchdb.arrays import Ints
+from birchdb.store.bulk import among_ids
 from birchdb.store.rows import NO_ENTRY, current_entry
 from birchdb.store.schema import generations
 from birchdb.store.transaction import Transaction
-from birchdb.store.value_lists import among
 
 
 def miscounted_entries(tx: Transaction, tree_id: int) -> list[tuple[int, float, float]]:
@@ -27,7 +27,7 @@ def miscounted_entries(tx: Transaction, tree_id: int) -> list[tuple[int, float, 
 
 def delete_entries(tx: Transaction, tree_id: int, entry_ids: Ints) -> None:
     """This leaves the pages for `repair_pages` to rebuild."""
-    condition, parameters = among(tx, ["entry_id"], [entry_ids])
+    condition, parameters = among_ids(tx, "entry_id", entry_ids)
     tx.sql(f"DELETE FROM birchdb_entries WHERE tree_id = {tree_id} AND {condition}", parameters)
 
 

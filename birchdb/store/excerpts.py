@@ -22,6 +22,11 @@ def _drawn(share: float) -> str:
     return f"entry_id % {_PRIME} * {_STRIDE} % {_PRIME} < {max(int(share * _PRIME), 1)}"
 
 
+def _id_among(tx: Transaction, query: str) -> str:
+    """Of a tree newer than its statistics, PostgreSQL would run an IN's query for each entry."""
+    return f"entry_id = ANY(ARRAY({query}))" if tx.is_postgres else f"entry_id IN ({query})"
+
+
 def sampled_entries(
     tx: Transaction, tree_id: int, n_features: int, run_id: int | None, share: float
 ) -> tuple[Floats, Ints, Flags]:
@@ -34,9 +39,10 @@ def outlying_entries(
     tx: Transaction, tree_id: int, n_features: int, run_id: int | None, most: int
 ) -> tuple[Floats, Ints, Flags]:
     """Like `sampled_entries`, for the first so many of the run's outliers."""
-    condition = f"""entry_id IN (SELECT entry_id FROM birchdb_assignments
+    outliers = f"""SELECT entry_id FROM birchdb_assignments
         WHERE tree_id = {tree_id} AND run_id = {run_id or 0} AND is_outlier
-        ORDER BY entry_id LIMIT {most}) ORDER BY entry_id"""
+        ORDER BY entry_id LIMIT {most}"""
+    condition = f"{_id_among(tx, outliers)} ORDER BY entry_id"
     return _with_clusters(tx, tree_id, n_features, run_id, condition)
 
 
@@ -52,10 +58,9 @@ def sampled_rows(
     tx: Transaction, tree_id: int, width: int, run_id: int | None, most: int
 ) -> tuple[Any, Floats, Ints, Flags]:
     """A categorical tree's first so many sampled rows, their weights, clusters and flags."""
+    first = "SELECT entry_id FROM birchdb_samples WHERE tree_id = ? ORDER BY priority LIMIT ?"
     query = f"""SELECT items, n{_assigned("birchdb_samples", run_id)}
-        FROM birchdb_samples WHERE tree_id = ? AND entry_id IN (
-            SELECT entry_id FROM birchdb_samples WHERE tree_id = ? ORDER BY priority LIMIT ?
-        ) ORDER BY priority"""
+        FROM birchdb_samples WHERE tree_id = ? AND {_id_among(tx, first)} ORDER BY priority"""
     rows = tx.sql(query, [tree_id, tree_id, most]).fetchall()
     weights = np.array([row[1] for row in rows], np.float64)
     return cells_from_json([row[0] for row in rows], width), weights, *_answers(rows)

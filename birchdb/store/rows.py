@@ -90,7 +90,7 @@ class RowStore:
 
     def in_entries(self, entry_ids: Ints, *, are_all: bool = False) -> Iterator[StoredRows]:
         """If these `are_all` the tree's entries, the rows come without keys and in any order."""
-        wanted, parameters = among(self._tx, ["entry_id"], [entry_ids])
+        wanted, parameters = bulk.among_ids(self._tx, "entry_id", entry_ids)
         query = f"SELECT old_id, entry_id FROM birchdb_forwards WHERE tree_id = {self._tree_id}"
         with self._explained():
             moves = self._each(f"{query} AND {wanted}", parameters)
@@ -185,7 +185,8 @@ class RowStore:
     def settle_forwards(self) -> None:
         """Point rows at the entries that now hold them."""
         self._tx.sql(
-            f"""UPDATE {self.name} SET entry_id = {current_entry(self._tree_id, self.name)} WHERE entry_id IN (
+            f"""UPDATE {self.name} SET entry_id = {current_entry(self._tree_id, self.name)}
+            WHERE entry_id IN (
                 SELECT old_id FROM birchdb_forwards WHERE tree_id = {self._tree_id})"""
         )
 

@@ -18,7 +18,6 @@ from birchdb.store.layout import Layout
 from birchdb.store.rows import NO_ENTRY, cells_from_json
 from birchdb.store.schema import samples
 from birchdb.store.transaction import Transaction
-from birchdb.store.value_lists import among
 from birchdb.tree.values import damage
 
 NO_CUTOFF = 2**63 - 1
@@ -90,7 +89,7 @@ class Sample:
         self._count(0)
 
     def remove(self, entry_ids: Ints, values: Any, weights: Floats) -> Ints:
-        self._delete(*among(self._tx, ["entry_id"], [entry_ids]))
+        self._delete(*bulk.among_ids(self._tx, "entry_id", entry_ids))
         self._count(-float(weights.sum()))
         return entry_ids[:0]
 
@@ -130,7 +129,7 @@ class Sample:
         """Drop the rows that cannot be read, count the rest again, and say how many went."""
         rows = _stored(self._tx, self._tree_id)
         unsound = np.array([row[0] for row in rows if not _is_sound(row, width)], np.int64)
-        self._delete(*among(self._tx, ["entry_id"], [unsound]))
+        self._delete(*bulk.among_ids(self._tx, "entry_id", unsound))
         self.state["n_entries"] = len(rows) - len(unsound)
         if self.state["cutoff"] == NO_CUTOFF:
             self.state["n"] = sum(row[2] for row in rows if _is_sound(row, width))

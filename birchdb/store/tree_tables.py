@@ -70,7 +70,10 @@ def rows_table(tree_id: int, layout: Layout) -> Table:
 
 
 def create(tx: Transaction, tree_id: int, layout: Layout) -> None:
-    labels_table(tree_id, layout).create(tx.connection)
+    labels = labels_table(tree_id, layout)
+    labels.create(tx.connection)
+    if tx.is_postgres:  # Statistics make each new generation look empty, and its joins quadratic.
+        tx.sql(f"ALTER TABLE {labels.name} ALTER generation SET STATISTICS 0")
     if layout.tracks_rows:
         rows_table(tree_id, layout).create(tx.connection)
 
