@@ -19,13 +19,14 @@ from birchdb.store.transaction import Transaction, quote
 
 # Keys are only ever compared for equality, which is quickest byte by byte.
 _KEY_TEXT = Text().with_variant(Text(collation="C"), "postgresql")
+_KEY_INTEGER = BigInteger().with_variant(Integer, "sqlite")  # Only this type can be the rowid.
 
 
 def key_columns(layout: Layout) -> list[Column[Any]]:
     return [
         Column(
             name,
-            BigInteger if key.is_integer else _KEY_TEXT,
+            _KEY_INTEGER if key.is_integer else _KEY_TEXT,
             primary_key=True,
             autoincrement=False,
         )
@@ -55,6 +56,7 @@ def labels_table(tree_id: int, layout: Layout) -> Table:
 def rows_table(tree_id: int, layout: Layout) -> Table:
     """Each keyed row as it was last read, so that it can be subtracted exactly."""
     value_type = Double if layout.has_value_columns else LargeBinary
+    is_keyed_by_rowid = [key.is_integer for key in layout.keys] == [True]
     return Table(
         f"birchdb_rows_{tree_id}",
         MetaData(),
@@ -65,7 +67,7 @@ def rows_table(tree_id: int, layout: Layout) -> Table:
         Column("weight", Double),
         *(Column(name, value_type) for name in value_columns(layout)),
         # SQLite keeps large rows better apart from their key's index.
-        sqlite_with_rowid=not layout.has_value_columns,
+        sqlite_with_rowid=is_keyed_by_rowid or not layout.has_value_columns,
     )
 
 
