@@ -107,6 +107,23 @@ def test_a_merged_trees_file_is_read_on_from_its_mark(db, tmp_path):
     assert tree.ingest(log).added == 30
 
 
+@pytest.mark.parametrize("name", ["log.csv", "log.csv.gz", "log.parquet"])
+def test_a_file_is_read_on_after_merges_that_reorder_its_columns(tmp_path, name):
+    log, rows = tmp_path / name, frame(160).assign(z=np.arange(160) / 8)
+    write = pd.DataFrame.to_parquet if "parquet" in name else pd.DataFrame.to_csv
+    with birchdb.connect(":memory:") as db:
+        write(rows[:100], log, index=False)
+        tree = fed(db, "part", log, columns="y,z,x")
+        for seed, columns in enumerate(["x,y,z", "x,z,y"], 1):
+            larger = fed(db, columns, frame(40, seed).assign(z=0.5), columns=columns)
+            larger.merge(tree)
+            tree = larger
+        for stop, added in [(130, 30), (160, 30), (100, 0)]:
+            write(rows[:stop], log, index=False)
+            assert tree.ingest(log).added == added
+        assert tree.n == 240
+
+
 @pytest.mark.parametrize("options", [{"cursor": "id"}, {"mode": "append"}])
 def test_trees_on_one_table_are_refused(db, database_url, tmp_path, options):
     add_events(database_url, 0, 100)
@@ -131,6 +148,20 @@ def test_shards_with_tables_of_one_name_keep_their_own_cursors(db, database_url,
         add_events(shard, 100, 7, seed)
         assert db.ingest("all", table="events", source_db=shard, cursor="id").added == 7
     assert db.tree("all").n == 214
+
+
+@pytest.mark.parametrize("options", [{"columns": "y,x"}, {"key": "id", "mode": "append"}, {}])
+def test_a_merged_cursor_is_followed_whatever_columns_its_tree_had(db, database_url, options):
+    tree = fed(db, "all", frame(40, 1, first_id=1000), exclude="id", **options)
+    add_events(database_url, 0, 100)
+    db.ingest("part", table="events", cursor="id", columns="y,x" if "key" in options else "x,y")
+    tree.merge(db.tree("part"))
+    for first_id in (100, 107):
+        add_events(database_url, first_id, 7)
+        assert db.run("all", table="events", cursor="id", k=3).ingested.added == 7
+    both = pd.concat([frame(40, 1), frame(114)])[tree.columns]
+    np.testing.assert_allclose(tree.entries().total().mean[0], both.mean())
+    assert scalar(database_url, "SELECT count(*) FROM all_labels") == 114
 
 
 def test_keyed_trees_merge_by_key_and_only_with_each_other(db):
