@@ -36,7 +36,7 @@ def short_numbers(
 
 
 @subroutine(_nrt=False, inline="always")
-def _digits(data: Any, at: Any, value: int) -> tuple[Any, int]:
+def _digits(data: Any, at: Any, value: Any) -> tuple[Any, Any]:
     """Where the digits from `at` end, and `value` with them appended."""
     while np.uint8(data[at] - _ZERO) < 10:
         value = 10 * value + (np.int64(data[at]) - _ZERO)
@@ -66,7 +66,7 @@ def _fill(matrix: Floats, data: Any, delimiter: int, places: Ints, powers: Float
                 if data[at] == _POINT:
                     start = at + _ONE
                     at, whole = _digits(data, start, whole)
-                    exponent = -np.int64(at - start)
+                    exponent = -int(np.int64(at - start))
                     n_digits -= exponent
                 if data[at] == _E or data[at] == _CAPITAL_E:
                     sign = data[at + _ONE]

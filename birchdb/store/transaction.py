@@ -58,7 +58,8 @@ class Transaction:
 
     def __init__(self, connection: Connection, address: str) -> None:
         self.connection = connection
-        self.driver: Any = connection.connection.driver_connection
+        driver: Any = connection.connection.driver_connection
+        self.driver = driver
         self.is_postgres = connection.dialect.name == "postgresql"
         self.address = address
         self._cursors: list[Callable[[], Any]] = []
@@ -69,7 +70,7 @@ class Transaction:
             from psycopg import RawCursor, RawServerCursor
             from psycopg.rows import tuple_row
 
-            self.driver.adapters.register_dumper(EncodedDoubles, _doubles_dumper())
+            driver.adapters.register_dumper(EncodedDoubles, _doubles_dumper())
             self.new_cursor = partial(RawCursor, self.driver, row_factory=tuple_row)
             self._new_stream = partial(RawServerCursor, self.driver, row_factory=tuple_row)
 
