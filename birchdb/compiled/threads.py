@@ -34,8 +34,7 @@ if hasattr(os, "register_at_fork"):
 
 def map_in_threads(work: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
     """Apply `work` to each item and keep their order. `work` must not call this in turn."""
-    workers = min(thread_count(), len(items))
-    if workers <= 1:
+    if len(items) <= 1 or (workers := min(thread_count(), len(items))) == 1:
         return [work(item) for item in items]
     results: dict[int, Result] = {}
     unclaimed = iter(range(len(items)))

@@ -269,3 +269,6 @@ def upgrade() -> None:
             "ALTER mean SET STORAGE EXTERNAL, ALTER ssd SET STORAGE EXTERNAL, "
             "SET (toast_tuple_target = 8160)"
         )
+        # Statistics make each new tree look empty, so that each look-up would scan it.
+        for table in ("birchdb_entries", "birchdb_nodes"):
+            op.execute(f"ALTER TABLE {table} ALTER tree_id SET STATISTICS 0")

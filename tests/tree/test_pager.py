@@ -5,11 +5,13 @@ from collections import Counter
 import numpy as np
 import pytest
 
+import birchdb
 from birchdb.cf.features import Features
 from birchdb.store import page_reads, page_rows
 from birchdb.tree import rebuilding
 from birchdb.tree.settings import TreeSettings
 from birchdb.tree.values import BadValueAt
+from tests.sql import query
 from tests.tree.stored import StoredTree, assert_holds, assert_same_bits, blobs
 
 
@@ -156,3 +158,16 @@ assert "numpy" not in sys.modules
 import birchdb.store.page_rows, birchdb.store.page_check
 assert "numba" not in sys.modules"""
     subprocess.run([sys.executable, "-c", script], check=True)
+
+
+def test_postgres_finds_pages_by_key_in_a_tree_newer_than_its_statistics(postgres_url):
+    with birchdb.connect(postgres_url) as db:
+        for name in ("old", "new"):
+            db.create_tree(name, max_entries=None).insert(np.arange(30_000.0)[:, None])
+            if name == "old":
+                query(postgres_url, "ANALYZE birchdb_entries")
+    wanted = f"entry_id = ANY('{{{','.join(map(str, range(1, 20)))}}}'::int8[])"
+    plan = query(
+        postgres_url, f"EXPLAIN DELETE FROM birchdb_entries WHERE tree_id = 2 AND {wanted}"
+    )
+    assert any("Index Cond" in step and "entry_id" in step for (step,) in plan)
