@@ -1,9 +1,12 @@
-"""Threads that read and parse ahead of the job."""
+"""Threads that read and parse ahead of the job.
+
+An abandoned generator is closed by the garbage collector, in any thread and under any of its locks.
+So closing one waits for nothing: its threads finish their item and leave.
+"""
 
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import closing
 from typing import TypeVar
 
 Item = TypeVar("Item")
@@ -14,11 +17,15 @@ _BLOCKS_AT_ONCE = 3
 
 def read_ahead(items: Generator[Item, None, None]) -> Iterator[Item]:
     """Prepare one item, and no more, while the caller works on the one before."""
-    with closing(items), ThreadPoolExecutor(1, "birchdb-reader") as reader:
-        coming = reader.submit(next, items, None)
+    reader = ThreadPoolExecutor(1, "birchdb-reader")
+    coming = reader.submit(next, items, None)
+    try:
         while (item := coming.result()) is not None:
             coming = reader.submit(next, items, None)
             yield item
+    finally:
+        coming.add_done_callback(lambda _: items.close())
+        reader.shutdown(wait=False)
 
 
 def map_ahead(
@@ -37,8 +44,11 @@ def map_ahead(
             item, result = started.popleft()
             yield item, result.result()
 
-    with ThreadPoolExecutor(_BLOCKS_AT_ONCE, "birchdb-parser") as workers:
+    workers = ThreadPoolExecutor(_BLOCKS_AT_ONCE, "birchdb-parser")
+    try:
         for item in items:
             started.append((item, workers.submit(work, item)))
             yield from finished(_BLOCKS_AT_ONCE - 1 if may_pass(item) else 0)
         yield from finished(0)
+    finally:
+        workers.shutdown(wait=False)
