@@ -204,8 +204,8 @@ def encode_vectors(tx: Transaction, matrix: Floats) -> list[Any]:
         arrays["cells"]["value"] = matrix
         return _as_bytes(arrays[:, None])
     if width > MAX_NARROW_FEATURES:
-        # sqlite3 binds a row of an array as a blob, with no copy on our side.
-        return list(matrix.astype("<f8", copy=False))
+        # Not the rows themselves: a program may have given sqlite3 its own adapter for arrays.
+        return [row.data for row in matrix.astype("<f8", copy=False)]
     return [orjson.dumps(row, None, orjson.OPT_SERIALIZE_NUMPY).decode() for row in matrix]
 
 

@@ -45,7 +45,12 @@ def _doubles_dumper() -> type:
     from psycopg.pq import Format
 
     class DoublesDumper(Dumper):
-        format, oid = Format.BINARY, _FLOAT8_ARRAY_OID
+        format = Format.BINARY
+
+        def __init__(self, *arguments: Any) -> None:
+            super().__init__(*arguments)
+            # On the class, it would displace a borrowed connection's own dumper for this type.
+            self.oid = _FLOAT8_ARRAY_OID
 
         def dump(self, obj: EncodedDoubles) -> bytes:
             return obj
