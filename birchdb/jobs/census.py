@@ -1,4 +1,4 @@
-"""A source's keys, set against each other and against the stored rows by their hashes.
+"""A source's keys, set against each other and against the stored rows by their 128-bit hashes.
 
 The hashes wait on disk, so memory grows by only a flag for each row.
 """
@@ -13,12 +13,14 @@ from birchdb.arrays import Flags, Ints
 from birchdb.errors import SourceError
 from birchdb.jobs.reading import Reading
 from birchdb.sources.bins import Bins
-from birchdb.sources.row_digests import Hashes, hashes_of, value_digests
+from birchdb.sources.row_digests import Hashes, key_hashes, value_digests
 from birchdb.store.rows import Keys
 
 _ROWS_PER_BIN = 2**18
 _MOST_BINS = 1024
-_RECORD = np.dtype([("key", np.uint64), ("digest", np.int64), ("position", np.int64)])
+_RECORD = np.dtype(
+    [("key", np.uint64), ("rest", np.uint64), ("digest", np.int64), ("position", np.int64)]
+)
 
 Digested = Iterable[tuple[Keys, Ints | int]]
 
@@ -52,7 +54,7 @@ def compare(reading: Reading, stored: Digested) -> tuple[Flags, Flags]:
             _require_no_repeat(reading, keys)
             for piece in map(_by_key, theirs.pieces(number) if len(rows) else ()):
                 partners = rows.take(np.searchsorted(keys, piece["key"]), mode="clip")
-                is_there = partners["key"] == piece["key"]
+                is_there = (partners["key"] == piece["key"]) & (partners["rest"] == piece["rest"])
                 is_absent[piece["position"][is_there]] = False
                 is_same = is_there & (partners["digest"] == piece["digest"])
                 differs[partners["position"][is_same]] = False
@@ -68,7 +70,8 @@ def _deal(bins: Bins, chunks: Digested) -> int:
     count = 0
     for keys, digests in chunks:
         records = np.empty(len(keys[0]), _RECORD)
-        records["key"], records["digest"] = hashes_of(keys), digests
+        records["key"], records["rest"] = key_hashes(keys)
+        records["digest"] = digests
         records["position"] = np.arange(count, count + len(records))
         bins.deal(records, records["key"] % bins.count)
         count += len(records)
@@ -87,7 +90,7 @@ def _require_no_repeat(reading: Reading, ascending: Hashes) -> None:
     """Equal hashes only raise the suspicion. The keys themselves decide."""
     suspects, seen = ascending[1:][ascending[1:] == ascending[:-1]], set()
     for keys in reading.key_batches() if len(suspects) else ():
-        rows = np.isin(hashes_of(keys), suspects)
+        rows = np.isin(key_hashes(keys)[0], suspects)
         for key in zip(*(column[rows].tolist() for column in keys), strict=True):
             if key in seen:
                 raise repeated_key(reading.rules.source, key)

@@ -29,6 +29,19 @@ def value_digests(batch: Batch) -> NDArray[np.int64]:
     return hashes_of([batch.values, weights]).view(np.int64)
 
 
+def key_hashes(keys: Iterable[NDArray[Any]]) -> tuple[Hashes, Hashes]:
+    """Two halves for each key. Among billions of keys, some pairs would share 64 bits."""
+    halves = []
+    for key in keys:
+        if key.dtype == object:
+            digests = b"".join(map(xxhash.xxh3_128_digest, map(orjson.dumps, key.tolist())))
+            halves.append(tuple(np.frombuffer(digests, np.uint64).reshape(-1, 2).T))
+        else:
+            halves.append((key, key))
+    firsts, seconds = zip(*halves, strict=True)
+    return hashes_of(firsts), hashes_of(reversed(seconds))
+
+
 def hashes_of(arrays: Iterable[NDArray[Any]]) -> Hashes:
     """One for each row of arrays that stand side by side: doubles, int64 or objects."""
     hashes: Any = np.uint64(0)

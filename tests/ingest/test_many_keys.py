@@ -68,8 +68,8 @@ def test_an_interrupted_load_ends_as_an_undisturbed_one(lite):
 
 
 def test_the_keys_and_not_their_hashes_decide_what_repeats(lite, monkeypatch):
-    hashes_of, source = census.hashes_of, scattered(400)
-    monkeypatch.setattr(census, "hashes_of", lambda keys: hashes_of(keys) % 16)
+    hashes, source = census.key_hashes, scattered(400)
+    monkeypatch.setattr(census, "key_hashes", lambda keys: (hashes(keys)[0] % 16, hashes(keys)[1]))
     assert lite.ingest("t", source, key="code").added == 400
     for name in ("t", "new"):
         with pytest.raises(SourceError, match=f"'{source.code[7]}' more than once"):
@@ -106,6 +106,18 @@ def test_text_among_the_stored_rows_is_damage(lite, path):
     with pytest.raises(CorruptionError, match="unreadable"):
         lite.tree("t").label()
     lite.drop("t")
+
+
+@pytest.mark.parametrize("value", [5.0, 100.0])
+def test_a_key_is_not_taken_for_one_that_shares_64_bits_of_its_hash(db, value):
+    def ending_in(a, b, x):
+        return pd.DataFrame({"a": [*range(10, 30), a], "b": [0] * 20 + [b], "x": [*range(20), x]})
+
+    twin = -454309346555525645
+    assert len(set(census.key_hashes([np.array([1, 2]), np.array([0, twin])])[0])) == 1
+    db.ingest("t", ending_in(1, 0, 5.0), key=["a", "b"], mode="snapshot")
+    report = db.ingest("t", ending_in(2, twin, value), mode="snapshot")
+    assert (report.added, report.deleted, db.tree("t").n) == (1, 1, 21)
 
 
 def test_sqlite_finds_an_entrys_rows_by_the_index(lite, path):
