@@ -69,9 +69,22 @@ def upsert_chunks(
 
 def delete_among(tx: Transaction, table: Table, tree_id: int, ids: Ints) -> None:
     if len(ids):
-        condition, parameters = among_ids(tx, table.primary_key.columns.keys()[1], ids)
-        statement = f"DELETE FROM {table.name} WHERE tree_id = ? AND {condition}"
-        tx.sql(statement, (tree_id, *parameters))
+        column = table.primary_key.columns.keys()[1]
+        condition, parameters = in_tree_among(tx, table, tree_id, column, ids)
+        tx.sql(f"DELETE FROM {table.name} WHERE {condition}", parameters)
+
+
+def in_tree_among(
+    tx: Transaction, table: Table, tree_id: int, column: str, ids: Ints
+) -> tuple[str, list[Any]]:
+    """A whole condition, for a column that is indexed after the tree id."""
+    condition, parameters = among_ids(tx, column, ids)
+    if not tx.is_postgres or len(ids) == 1:
+        return f"tree_id = ? AND {condition}", [tree_id, *parameters]
+    # One look-up for each id. Given a list, PostgreSQL scans any tree that it takes to be small.
+    found = f"SELECT ctid FROM {table.name} WHERE tree_id = ? AND {column} = wanted OFFSET 0"
+    places = f"SELECT found.ctid FROM unnest(?::int8[]) wanted, LATERAL ({found}) found"
+    return f"ctid = ANY(ARRAY({places}))", [*parameters, tree_id]
 
 
 def among_ids(tx: Transaction, column: str, ids: Ints) -> tuple[str, list[Any]]:

@@ -30,10 +30,14 @@ def entries_per_chunk(n_features: int) -> int:
 
 def select_entries(tx: Transaction, condition: str, extra: str = "") -> str:
     """A query for `decode_entries`, whose first parameter is the tree id."""
+    return _select_entries(tx, f"tree_id = ? AND {condition}", extra)
+
+
+def _select_entries(tx: Transaction, condition: str, extra: str = "") -> str:
     vectors = ", ".join(bulk.select_vector(tx, column) for column in ("mean", "ssd"))
     return (
         f"SELECT n, n_rows, error, entry_id, coalesce(node_id, 0), slot, {vectors}{extra} "
-        f"FROM birchdb_entries WHERE tree_id = ? AND {condition}"
+        f"FROM birchdb_entries WHERE {condition}"
     )
 
 
@@ -156,10 +160,28 @@ def fetch_nodes(
     tx: Transaction, tree_id: int, condition: str = "TRUE", parameters: Sequence[Any] = ()
 ) -> Ints:
     """The NODE, LEVEL, PREV and NEXT of each, by ascending id. A level that is no number is -1."""
+    return _fetch_nodes(tx, f"tree_id = ? AND {condition}", (tree_id, *parameters))
+
+
+def fetch_pages(
+    tx: Transaction, tree_id: int, n_features: int, node_ids: Ints
+) -> tuple[Ints, Entries]:
+    """These nodes as `fetch_nodes` gives them, and their entries in any order."""
+    nodes = _fetch_nodes(
+        tx, *bulk.in_tree_among(tx, page_tables.nodes, tree_id, "node_id", node_ids)
+    )
+    condition, parameters = bulk.in_tree_among(
+        tx, page_tables.entries, tree_id, "node_id", node_ids
+    )
+    rows = tx.sql(_select_entries(tx, condition), parameters).fetchall()
+    return nodes, decode_entries(tx, rows, n_features)
+
+
+def _fetch_nodes(tx: Transaction, condition: str, parameters: Sequence[Any]) -> Ints:
     rows = tx.sql(
         "SELECT node_id, level, coalesce(prev_id, 0), coalesce(next_id, 0) FROM birchdb_nodes "
-        f"WHERE tree_id = ? AND {condition} ORDER BY node_id",
-        (tree_id, *parameters),
+        f"WHERE {condition} ORDER BY node_id",
+        parameters,
     ).fetchall()
     try:
         return np.array(rows, np.int64).reshape(-1, 4)

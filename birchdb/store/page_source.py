@@ -28,10 +28,7 @@ class StoredPages:
         self.has_written = False
 
     def read(self, node_ids: Ints) -> tuple[Ints, Floats, Ints]:
-        tx, tree_id = self._tx, self._tree_id
-        condition, parameters = bulk.among_ids(tx, "node_id", node_ids)
-        found = page_rows.fetch_nodes(tx, tree_id, condition, parameters)
-        entries = page_rows.fetch_entries(tx, tree_id, self._n_features, condition, parameters)
+        found, entries = page_rows.fetch_pages(self._tx, self._tree_id, self._n_features, node_ids)
         nodes = np.zeros((len(found), layout.NODE_FIELDS), np.int64)
         nodes[:, :COUNT] = found
         order = np.lexsort((entries.slots, entries.owners))
@@ -63,12 +60,14 @@ class StoredPages:
                 raise damage(f"node {node_ids[is_wrong][0]} {what}")
 
     def locate(self, ids: Ints) -> Ints:
-        condition, parameters = bulk.among_ids(self._tx, "entry_id", ids)
-        query = f"SELECT entry_id, node_id FROM birchdb_entries WHERE tree_id = ? AND {condition}"
+        condition, parameters = bulk.in_tree_among(
+            self._tx, page_tables.entries, self._tree_id, "entry_id", ids
+        )
+        query = f"SELECT entry_id, node_id FROM birchdb_entries WHERE {condition}"
         next_node_id = self._summary.pages.head[layout.NEXT_NODE_ID]
         rows = [
             (entry_id, node_id)
-            for entry_id, node_id in self._tx.sql(query, (self._tree_id, *parameters)).fetchall()
+            for entry_id, node_id in self._tx.sql(query, parameters).fetchall()
             if isinstance(node_id, int) and 0 < node_id < next_node_id
         ]
         found, owners = np.array(rows, np.int64).reshape(-1, 2), np.zeros(len(ids), np.int64)

@@ -269,6 +269,9 @@ def upgrade() -> None:
             "ALTER mean SET STORAGE EXTERNAL, ALTER ssd SET STORAGE EXTERNAL, "
             "SET (toast_tuple_target = 8160)"
         )
-        # Statistics make each new tree look empty, so that each look-up would scan it.
+        # Statistics from before a tree was made, or grew, would have each look-up scan it.
         for table in ("birchdb_entries", "birchdb_nodes"):
-            op.execute(f"ALTER TABLE {table} ALTER tree_id SET STATISTICS 0")
+            op.execute(
+                f"ALTER TABLE {table} "
+                "ALTER tree_id SET STATISTICS 0, ALTER node_id SET STATISTICS 0"
+            )

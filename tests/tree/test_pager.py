@@ -1,13 +1,16 @@
 import subprocess
 import sys
 from collections import Counter
+from contextlib import closing
 
 import numpy as np
 import pytest
 
 import birchdb
 from birchdb.cf.features import Features
-from birchdb.store import page_reads, page_rows
+from birchdb.store import bulk, page_reads, page_rows
+from birchdb.store.connection import Store
+from birchdb.store.page_tables import entries
 from birchdb.tree import rebuilding
 from birchdb.tree.settings import TreeSettings
 from birchdb.tree.values import BadValueAt
@@ -160,14 +163,18 @@ assert "numba" not in sys.modules"""
     subprocess.run([sys.executable, "-c", script], check=True)
 
 
-def test_postgres_finds_pages_by_key_in_a_tree_newer_than_its_statistics(postgres_url):
+@pytest.mark.parametrize("analysed", ["another tree", "a dropped tree", "its first rows"])
+def test_postgres_finds_pages_by_key_whatever_its_statistics(postgres_url, analysed):
     with birchdb.connect(postgres_url) as db:
-        for name in ("old", "new"):
-            db.create_tree(name, max_entries=None).insert(np.arange(30_000.0)[:, None])
-            if name == "old":
-                query(postgres_url, "ANALYZE birchdb_entries")
-    wanted = f"entry_id = ANY('{{{','.join(map(str, range(1, 20)))}}}'::int8[])"
-    plan = query(
-        postgres_url, f"EXPLAIN DELETE FROM birchdb_entries WHERE tree_id = 2 AND {wanted}"
-    )
-    assert any("Index Cond" in step and "entry_id" in step for (step,) in plan)
+        first = db.create_tree("t" if analysed == "its first rows" else "old", max_entries=None)
+        first.insert(np.arange(30.0)[:, None])
+        if analysed == "a dropped tree":
+            first.drop()
+        query(postgres_url, "ANALYZE birchdb_entries")
+        db.create_tree("t", exist_ok=True, max_entries=None).insert(np.arange(30_000.0)[:, None])
+    tree_id = query(postgres_url, "SELECT max(tree_id) FROM birchdb_heads")[0][0]
+    with closing(Store(postgres_url)) as store, store.read() as tx:
+        for column in ("entry_id", "node_id"):
+            condition, values = bulk.in_tree_among(tx, entries, tree_id, column, np.arange(200))
+            plan = tx.sql(f"EXPLAIN SELECT n FROM birchdb_entries WHERE {condition}", values)
+            assert any("Index Cond" in step and column in step for (step,) in plan)
