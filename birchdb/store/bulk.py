@@ -17,6 +17,7 @@ from birchdb.store.value_lists import among
 
 _VARIABLES_PER_STATEMENT = 2_000  # Past this, preparing the statement costs more than it saves.
 _FEW_ROWS = 16
+_FEW_VALUES = 4
 _END_MARK = -1e308
 _COPY_HEADER = b"PGCOPY\n\xff\r\n\0" + bytes(8)
 _COPY_TRAILER = b"\xff\xff"
@@ -219,6 +220,9 @@ def encode_vectors(tx: Transaction, matrix: Floats) -> list[Any]:
     if width > MAX_NARROW_FEATURES:
         # Not the rows themselves: a program may have given sqlite3 its own adapter for arrays.
         return [row.data for row in matrix.astype("<f8", copy=False)]
+    if width <= _FEW_VALUES:  # A call for each row would cost more than its numbers.
+        text = orjson.dumps(np.ascontiguousarray(matrix), None, orjson.OPT_SERIALIZE_NUMPY).decode()
+        return text[1:-1].replace("],", "]\n").splitlines()
     return [orjson.dumps(row, None, orjson.OPT_SERIALIZE_NUMPY).decode() for row in matrix]
 
 

@@ -91,8 +91,12 @@ class StoredPages:
 
     def _entry_chunks(self, changes: Changes) -> Iterator[bulk.Columns]:
         metric, step = self._summary.rule.metric[0], page_rows.entries_per_chunk(self._n_features)
-        for start in range(0, len(changes.members), step):
-            part = slice(start, start + step)
+        order = np.arange(len(changes.members))
+        # Key order is quicker to index. A large tree is better kept page by page.
+        if self._is_blank and len(order) <= step:
+            order = np.argsort(changes.cells[changes.members, ID])
+        for start in range(0, len(order), step):
+            part = order[start : start + step]
             cells = changes.cells[changes.members[part]]
             entries = Entries(changes.owners[part], changes.slots[part], cells)
             yield page_rows.entry_columns(self._tx, self._tree_id, entries, metric)
