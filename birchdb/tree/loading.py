@@ -179,6 +179,7 @@ class Loader:
             holders = insert_cells(self._pages, summary.rule, cells, room, leaves)
             if (is_left := holders <= 0).any():
                 holders[is_left] = summary.set_aside(cells[is_left])
+        del cells  # A rebuild has a use for their memory.
         if summary.n_entries >= self._limit:
             summary.fit_budget()
         return holders

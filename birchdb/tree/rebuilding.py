@@ -92,6 +92,7 @@ class Rebuild:
 
     def finish(self) -> None:
         if self._held is not None:
+            self._waiting = self._held[:0]  # The new pages can have its memory.
             self._pages.clear()
             builder = Builder(self._pages, self.rule.metric)
             builder.add(self._held)

@@ -115,7 +115,7 @@ class Summary:
     def fit_budget(self) -> None:
         """Rebuild. At a threshold of 0, merging equal entries may be all that it takes."""
         budget, rebuild = self.settings.max_entries, self._start_rebuild()
-        outliers = self.aside[:0]
+        outliers = self.aside[:0].copy()
         if budget and rebuild.count > budget:
             if self.settings.set_aside_outliers:
                 outliers = rebuild.take_outliers(self.aside_room)
@@ -130,7 +130,7 @@ class Summary:
             rebuild.merge_within_threshold()
         else:
             rebuild.shrink_to(max_entries)
-        self._finish(rebuild, self.aside[:0])
+        self._finish(rebuild, self.aside[:0].copy())
 
     def _start_rebuild(self) -> Rebuild:
         rebuild = Rebuild(self.pages, self.rule, self.aside, self.forward)
@@ -139,11 +139,11 @@ class Summary:
         return rebuild
 
     def _finish(self, rebuild: Rebuild, outliers: Floats) -> None:
+        self.aside = outliers[np.argsort(outliers[:, ID])]
         rebuild.finish()
         self.rebuilds += 1
         if (needed := rebuild.rule.threshold_squared) > self.rule.threshold_squared:
             self.measure_by(self.rule.metric[0], math.sqrt(needed) * (1 + _ROUNDING))
-        self.aside = outliers[np.argsort(outliers[:, ID])]
         self.aside[:, CHANGED] = 1
         if len(self.aside):
             self.retry_aside()
