@@ -208,7 +208,7 @@ class Pages:
         if not self.source:
             self.release(np.flatnonzero(self.nodes[:, LEVEL] == DEAD))
         if (lack := self._lack(count)) > 0 and len(self.nodes) < self.frame_limit:
-            wish = max(len(self.nodes) + lack, 2 * len(self.nodes), _FIRST_FRAMES)
+            wish = max(2 * (len(self.nodes) + lack), _FIRST_FRAMES)
             # Growing copies the frames, so the last step is taken early, while they are few.
             self._grow(wish if 4 * wish < self.frame_limit else self.frame_limit)
         if (lack := self._lack(count)) > 0:
