@@ -92,8 +92,8 @@ class StoredPages:
     def _entry_chunks(self, changes: Changes) -> Iterator[bulk.Columns]:
         metric, step = self._summary.rule.metric[0], page_rows.entries_per_chunk(self._n_features)
         order = np.arange(len(changes.members))
-        # Key order is quicker to index. A large tree is better kept page by page.
-        if self._is_blank and len(order) <= step:
+        # Key order is quicker to index. A larger tree is better kept, and updated, page by page.
+        if self._summary.n_entries <= step // 2:
             order = np.argsort(changes.cells[changes.members, ID])
         for start in range(0, len(order), step):
             part = order[start : start + step]
