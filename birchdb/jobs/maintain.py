@@ -3,12 +3,8 @@
 from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass
 from datetime import timedelta
-from typing import Any
-
-import numpy as np
 
 from birchdb import clock
-from birchdb.cf.cells import ID, WEIGHT
 from birchdb.errors import InvalidValueError
 from birchdb.jobs.check import for_each_tree, verify
 from birchdb.jobs.edit import has_thin_pages
@@ -130,8 +126,8 @@ class Upkeep:
         compact = is_thin and self._does(f"compact {head.n_nodes:,} thin pages")
         if age or retry or compact:
             with self.tree.writing() as writer, writer.summary(ageing_step=0) as engine:
-                if age:
-                    _drop_faded_entries(engine)
+                if age:  # Faded entries would fill the budget, and raise the threshold for ever.
+                    engine.drop_lighter_than(_NEGLIGIBLE * engine.n / max(engine.n_entries, 1))
                 if retry:
                     engine.retry_outliers()
                 if compact and engine.n_entries:
@@ -193,15 +189,6 @@ class Upkeep:
             if writer.record.shape.tracks_rows:
                 writer.rows.settle_forwards()
             writer.runs.delete_spent_forwards()
-
-
-def _drop_faded_entries(engine: Any) -> None:
-    """On a drifting stream they would fill the budget, and raise the threshold for ever."""
-    from birchdb.tree.editing import deleted
-
-    least = _NEGLIGIBLE * engine.n / max(engine.n_entries, 1)
-    faded = [cells[cells[:, WEIGHT] < least, ID] for cells in engine.summary.chunks()]
-    engine.summary.edit(np.sort(np.concatenate(faded)).astype(np.int64), deleted)
 
 
 def _share_changed(access: Access, *, with_ageing_due: bool) -> float:

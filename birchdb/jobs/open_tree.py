@@ -121,11 +121,10 @@ class Writer(Access):
             assert record.settings
             self.pager = Pager(record.tree_id, record.settings, self._cache_mb)
         with self.pager.writing(self.tx) as engine:
-            if record.aged_at is not None:
-                now = clock.now().timestamp()
-                if (elapsed := half_lives_due(record, now)) > ageing_step:
-                    engine.age(0.5**elapsed)
-                    self.amend(aged_at=now)
+            now = clock.now().timestamp()
+            if (elapsed := half_lives_due(record, now)) > ageing_step:
+                engine.age(0.5**elapsed)
+                self.amend(aged_at=now)
             yield engine
 
 

@@ -5,8 +5,9 @@ from collections import defaultdict
 from sqlalchemy import update
 
 from birchdb.arrays import Ints
-from birchdb.store.bulk import among_ids
-from birchdb.store.rows import NO_ENTRY, current_entry
+from birchdb.store.bulk import delete_among
+from birchdb.store.page_tables import current_entry, entries
+from birchdb.store.rows import NO_ENTRY
 from birchdb.store.schema import generations
 from birchdb.store.transaction import Transaction
 
@@ -27,8 +28,7 @@ def miscounted_entries(tx: Transaction, tree_id: int) -> list[tuple[int, float, 
 
 def delete_entries(tx: Transaction, tree_id: int, entry_ids: Ints) -> None:
     """This leaves the pages for `repair_pages` to rebuild."""
-    condition, parameters = among_ids(tx, "entry_id", entry_ids)
-    tx.sql(f"DELETE FROM birchdb_entries WHERE tree_id = {tree_id} AND {condition}", parameters)
+    delete_among(tx, entries, tree_id, entry_ids)
 
 
 def recount_generations(tx: Transaction, tree_id: int) -> None:

@@ -13,7 +13,7 @@ from birchdb.arrays import Floats, Ints
 from birchdb.errors import CorruptionError
 from birchdb.limits import MAX_NARROW_FEATURES
 from birchdb.store.transaction import EncodedDoubles, Transaction, quote
-from birchdb.store.value_lists import among
+from birchdb.store.value_lists import among, array_literal
 
 _VARIABLES_PER_STATEMENT = 2_000  # Past this, preparing the statement costs more than it saves.
 _FEW_ROWS = 16
@@ -89,11 +89,11 @@ def in_tree_among(
 
 
 def among_ids(tx: Transaction, column: str, ids: Ints) -> tuple[str, list[Any]]:
-    """Without statistics PostgreSQL may scan a whole tree for a subquery, but not for these."""
+    """PostgreSQL plans these better than a subquery. `in_tree_among` is surer of the index."""
     if len(ids) == 1:
         return f"{column} = ?", ids.tolist()
     if tx.is_postgres:
-        return f"{column} = ANY(?::int8[])", ["{" + ",".join(map(str, ids.tolist())) + "}"]
+        return f"{column} = ANY(?::int8[])", [array_literal(ids.tolist())]
     return among(tx, [column], [ids])
 
 

@@ -91,3 +91,9 @@ forwards = Table(
     _index_by("birchdb_forwards_by_entry", "entry_id"),
     sqlite_with_rowid=False,
 )
+
+
+def current_entry(tree_id: int | str, rows: str) -> str:
+    """The SQL for the entry that now holds a row. A join could take PostgreSQL quadratic time."""
+    return f"""coalesce((SELECT f.entry_id FROM birchdb_forwards f
+        WHERE f.tree_id = {tree_id} AND f.old_id = {rows}.entry_id), {rows}.entry_id)"""

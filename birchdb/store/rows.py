@@ -15,6 +15,7 @@ from birchdb.cf.features import Features
 from birchdb.errors import CorruptionError
 from birchdb.store import bulk, packing, tree_tables
 from birchdb.store.layout import Layout
+from birchdb.store.page_tables import current_entry
 from birchdb.store.transaction import Transaction
 from birchdb.store.value_lists import among, in_slices, listed
 from birchdb.tree.pages import positions_in
@@ -52,12 +53,6 @@ def cells_from_json(texts: Sequence[Any], width: int) -> Any:
         for column, cell in zip(range(width), orjson.loads(text), strict=True):
             values[row, column] = tuple(cell) if isinstance(cell, list) else cell
     return values
-
-
-def current_entry(tree_id: int, rows: str) -> str:
-    """The SQL for the entry that now holds a row. A join could take PostgreSQL quadratic time."""
-    return f"""coalesce((SELECT f.entry_id FROM birchdb_forwards f
-        WHERE f.tree_id = {tree_id} AND f.old_id = {rows}.entry_id), {rows}.entry_id)"""
 
 
 class RowStore:

@@ -9,12 +9,11 @@ from sqlalchemy import Table, insert, select
 
 from birchdb import clock
 from birchdb.store import schema
+from birchdb.store.page_tables import current_entry
 from birchdb.store.transaction import Transaction
 from birchdb.tree.values import damage
 
-# Look-ups rather than joins, which take PostgreSQL quadratic time until it has statistics.
-_FORWARDED_ENTRY = """coalesce((SELECT f.entry_id FROM birchdb_forwards f
-    WHERE f.tree_id = a.tree_id AND f.old_id = a.entry_id), a.entry_id)"""
+_FORWARDED_ENTRY = current_entry("a.tree_id", "a")
 
 
 @dataclass(frozen=True)

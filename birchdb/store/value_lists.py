@@ -23,7 +23,7 @@ def listed(tx: Transaction, columns: Sequence[Any]) -> tuple[str, list[Any]]:
         )
         query = f"""SELECT ordinal - 1 AS position, {", ".join(names)} FROM unnest({arrays})
             WITH ORDINALITY AS listed({", ".join(names)}, ordinal)"""
-        return f"({query})", list(map(_array_literal, lists))
+        return f"({query})", list(map(array_literal, lists))
     if len(columns) == 1:
         picks, document = "value AS k0", lists[0]
     else:
@@ -32,7 +32,7 @@ def listed(tx: Transaction, columns: Sequence[Any]) -> tuple[str, list[Any]]:
     return f"(SELECT key AS position, {picks} FROM json_each(?))", [orjson.dumps(document).decode()]
 
 
-def _array_literal(values: list[Any]) -> str:
+def array_literal(values: list[Any]) -> str:
     """The driver takes twenty times as long to send a list."""
     if not values or isinstance(values[0], int):
         return "{" + orjson.dumps(values).decode()[1:-1] + "}"

@@ -185,10 +185,13 @@ class CFTree:
             raise InvalidValueError(f"an ageing factor must be from 0 to 1, not {factor}")
         if factor == 1:
             return
-        summary = self.summary
-        faint = [c[c[:, WEIGHT] * factor < _NEGLIGIBLE_WEIGHT, ID] for c in summary.chunks()]
-        summary.edit(np.sort(np.concatenate(faint)).astype(np.int64), deleted)
+        self.drop_lighter_than(_NEGLIGIBLE_WEIGHT, factor)
         self._scale_weights(factor)
+
+    def drop_lighter_than(self, least: float, factor: float = 1.0) -> None:
+        """Delete the entries whose weight, times the factor, is below this."""
+        faint = [c[c[:, WEIGHT] * factor < least, ID] for c in self.summary.chunks()]
+        self.summary.edit(np.sort(np.concatenate(faint)).astype(np.int64), deleted)
 
     def _scale_weights(self, factor: float) -> None:
         scale_pages(self.summary.pages, factor)
