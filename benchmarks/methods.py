@@ -24,7 +24,7 @@ from sklearn.metrics import euclidean_distances
 
 from benchmarks.harness import stream, take_turns
 from birchdb.cf.features import Features
-from birchdb.methods.interface import Request, Summary
+from birchdb.methods.interface import Entries, Request
 from birchdb.methods.registry import METHOD_NAMES, find_method
 from birchdb.tree.condensing import condensed
 
@@ -64,11 +64,11 @@ def peers(method: str, centres: np.ndarray) -> dict[str, Callable[[], object]]:
 def run_birchdb(name: str, centres: np.ndarray) -> None:
     count, width = centres.shape
     method = find_method(name)
-    summary = Summary(np.ones(count), centres, np.zeros(count))
+    summary = Entries(np.ones(count), centres, np.zeros(count))
     if count > method.max_entries(width):
         chunks = [Features.of_points(centres)]
         fewer, _ = condensed(chunks, np.ones(width), method.max_entries(width))
-        summary = Summary(fewer.n, fewer.mean, fewer.ssd.sum(axis=1))
+        summary = Entries(fewer.n, fewer.mean, fewer.ssd.sum(axis=1))
     by_distance = Request(distance_threshold=leader_threshold(centres))
     method.cluster(summary, by_distance if name == "leader" else Request(k=K))
 

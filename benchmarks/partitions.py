@@ -11,7 +11,7 @@ from distributed import LocalCluster
 
 import birchdb
 from benchmarks.harness import stream
-from birchdb.jobs.partitioned import errands, workers
+from birchdb.changes.dask import tasks, workers
 
 FEATURES = 16
 
@@ -28,9 +28,9 @@ def _write(folder: Path, parts: int, rows: int) -> Path:
 def costs(db: birchdb.Database, folder: Path, parts: int) -> None:
     """In this process, where the time inside a worker's errand can be told from the driver's."""
 
-    def timed(*arguments: object) -> errands.Visit:
+    def timed(*arguments: object) -> tasks.Visit:
         start = time.process_time(), time.perf_counter()
-        visit = errands.perform(*arguments)
+        visit = tasks.perform(*arguments)
         spent.append((time.process_time() - start[0], time.perf_counter() - start[1]))
         visits.append(visit)
         return visit
@@ -48,7 +48,7 @@ def costs(db: birchdb.Database, folder: Path, parts: int) -> None:
             f"driver {driver / parts:.3f} s, {sent / parts / 1e6:.1f} MB sent"
         )
         tree.cluster(50)
-    workers.perform = errands.perform
+    workers.perform = tasks.perform
     tree.drop()
 
 

@@ -18,8 +18,8 @@ from sklearn.metrics import adjusted_rand_score
 import birchdb
 from benchmarks.harness import take_turns
 from birchdb.cf.features import Features
-from birchdb.methods import kmeans
-from birchdb.methods.interface import Request, Summary
+from birchdb.methods.interface import Entries, Request
+from birchdb.methods.kmeans import method as kmeans
 
 SYNTHETIC = ("birch1", "s1", "s3", "a1", "a3", "r15", "unbalance")
 REAL = ("letter", "digits", "mnist_5k")
@@ -92,7 +92,7 @@ def compare(name: str, order: str, points: np.ndarray, truth: np.ndarray) -> lis
 def time_phase_3(width: int) -> str:
     random = np.random.default_rng(0)
     means, weights = random.random((ENTRIES, width)), random.integers(1, 40, ENTRIES).astype(float)
-    summary = Summary(weights, means, np.zeros(ENTRIES))
+    summary = Entries(weights, means, np.zeros(ENTRIES))
     timings = take_turns(
         {
             "ours": lambda: kmeans.cluster(summary, Request(k=100)),

@@ -13,9 +13,9 @@ import numpy as np
 from numpy.random import Generator
 from sklearn.metrics import adjusted_rand_score
 
-from birchdb.methods.interface import Request, Summary
-from birchdb.methods.nearest import nearest
+from birchdb.methods.interface import Entries, Request
 from birchdb.methods.registry import METHOD_NAMES, find_method
+from birchdb.methods.shared.nearest import nearest
 from birchdb.tree.engine import CFTree
 from birchdb.tree.settings import TreeSettings
 
@@ -118,11 +118,11 @@ def jittered(
     return random.normal(rows[drawn], blur), truth[drawn]
 
 
-def summarised(rows: np.ndarray) -> Summary:
+def summarised(rows: np.ndarray) -> Entries:
     tree = CFTree(TreeSettings(rows.shape[1]))
     tree.insert(rows)
     entries = tree.entries()[1]
-    return Summary(entries.n, entries.mean, entries.ssd.sum(axis=1))
+    return Entries(entries.n, entries.mean, entries.ssd.sum(axis=1))
 
 
 def found_labels(method: str, rows: np.ndarray, k: int) -> np.ndarray:

@@ -21,8 +21,8 @@ from sqlalchemy import BigInteger, Column, Double, Integer, MetaData, Table
 
 import birchdb
 from benchmarks.harness import stream, take_turns
-from birchdb.store import bulk
-from birchdb.store.connection import Store
+from birchdb.store.db import bulk
+from birchdb.store.db.connection import Store
 
 K = 50
 FEATURES = 16

@@ -1,8 +1,8 @@
-"""Runs inside the transaction that `birchdb.store.migrate.upgrade` opened."""
+"""Runs inside the transaction that `birchdb.store.schema.migrate.upgrade` opened."""
 
 from alembic import context
 
-from birchdb.store.migrate import VERSION_TABLE
+from birchdb.store.schema.migrate import VERSION_TABLE
 
 given = context.config.attributes
 # Without the schema, Alembic would take a version table further along the search path for ours.

@@ -10,6 +10,7 @@ from sqlalchemy import make_url
 import birchdb
 from birchdb.cli.main import execute
 from tests.postgres_server import PostgresServer, find_binaries
+from tests.tree.stored import open_store
 
 
 @pytest.fixture(scope="session")
@@ -82,3 +83,17 @@ def cli(capsys):
         return SimpleNamespace(code=code, **capsys.readouterr()._asdict())
 
     return run
+
+
+@pytest.fixture
+def store(database_url):
+    store = open_store(database_url)
+    yield store
+    store.close()
+
+
+@pytest.fixture
+def sqlite_store(tmp_path):
+    store = open_store(str(tmp_path / "only.db"))
+    yield store
+    store.close()

@@ -7,12 +7,12 @@ from typing import Any, Self
 
 from birchdb.api.tree import Tree
 from birchdb.errors import InvalidValueError, NotFoundError
-from birchdb.jobs.open_tree import OpenTree, tree_names
-from birchdb.jobs.tree_options import settings_for
+from birchdb.handle.open_tree import OpenTree, tree_names
+from birchdb.handle.tree_options import settings_for
 from birchdb.options import Policy, TreeOptions, split_options
 from birchdb.results import Ingested, Maintained, Merged, Run
-from birchdb.store import migrate
-from birchdb.store.connection import DEFAULT_LOCK_TIMEOUT, Store, Target
+from birchdb.store.db.connection import DEFAULT_LOCK_TIMEOUT, Store, Target
+from birchdb.store.schema import migrate
 
 
 def connect(
@@ -85,13 +85,13 @@ class Database:
 
     def check(self, *, repair: bool = False) -> dict[str, list[str]]:
         """Each tree's faults, by its name."""
-        from birchdb.jobs.check import verify_all
+        from birchdb.verbs.check import verify_all
 
         return verify_all(self._store, self._cache_mb, repair)
 
     def maintain(self, *, dry_run: bool = False, **policy: Any) -> list[Maintained]:
         """`Tree.maintain` for every tree. A tree that fails says why in its `faults`."""
-        from birchdb.jobs.maintain import maintain_all
+        from birchdb.verbs.maintain import maintain_all
 
         (given,) = split_options(policy, Policy)
         return maintain_all(self._store, self._cache_mb, given, dry_run)

@@ -9,15 +9,12 @@ from dataclasses import replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
+from birchdb.changes.inputs import require, resolved
 from birchdb.errors import InvalidValueError
-from birchdb.jobs import run as runs
-from birchdb.jobs.feeds import feeding
-from birchdb.jobs.info import describe
-from birchdb.jobs.inputs import require, resolved
-from birchdb.jobs.job import Job
-from birchdb.jobs.labelling import LocalRows
-from birchdb.jobs.open_tree import OpenTree
-from birchdb.jobs.tree_options import kind_of, require_agreement
+from birchdb.handle.job import Job
+from birchdb.handle.open_tree import OpenTree
+from birchdb.handle.tree_options import kind_of, require_agreement
+from birchdb.labels.renew import LocalRows
 from birchdb.options import (
     INGEST_OPTIONS,
     RUN_OPTIONS,
@@ -32,13 +29,16 @@ from birchdb.options import (
     split_options,
 )
 from birchdb.results import Condensed, Ingested, Labelled, Maintained, Merged, Run
-from birchdb.store import page_reads
-from birchdb.store.connection import Store
+from birchdb.store.db.connection import Store
+from birchdb.store.pages import page_reads
+from birchdb.verbs import run as runs
+from birchdb.verbs.feeds import feeding
+from birchdb.verbs.info import describe
 
 if TYPE_CHECKING:
     from birchdb.arrays import Floats, Ints
     from birchdb.cf.features import Features
-    from birchdb.jobs.predict import Predictor
+    from birchdb.verbs.predict import Predictor
 
 _SOURCE_OPTIONS = (ReadingOptions, WorkerOptions)
 
@@ -75,7 +75,7 @@ class Tree:
 
     def insert(self, data: Any, weights: Any = None, **columns: Any) -> None:
         """Add an array's or a frame's rows in one durable transaction. NaN is refused."""
-        from birchdb.jobs.insert import insert
+        from birchdb.verbs.insert import insert
 
         insert(self._tree, data, weights, *split_options(columns, ColumnOptions))
 
@@ -101,7 +101,7 @@ class Tree:
 
     def linkage(self) -> Floats:
         """The last run's merges, as a SciPy linkage matrix."""
-        from birchdb.jobs.cluster import read_linkage
+        from birchdb.runs.entries import read_linkage
 
         with self._tree.reading() as access:
             return read_linkage(access)
@@ -153,7 +153,7 @@ class Tree:
         self, source: Any = None, weights: Any = None, *, keys: Any = None, **options: Any
     ) -> int:
         """Take rows out, by key on a keyed tree and else by value. Returns how many left."""
-        from birchdb.jobs.edit import forget_keys, forget_source
+        from birchdb.verbs.forget import forget_keys, forget_source
 
         (reading,) = split_options(options, ReadingOptions)
         if (keys is not None) == (source is not None or bool(reading.table)):
@@ -166,14 +166,14 @@ class Tree:
 
     def condense(self, max_entries: int | None = None, *, rescale: bool = False) -> Condensed:
         """Phase 2: rebuild the stored tree, down to `max_entries` or with a renewed scale."""
-        from birchdb.jobs.edit import condense
+        from birchdb.verbs.forget import condense
 
         with Job(self._tree, "condense"):
             return condense(self._tree, TreeOptions(max_entries).max_entries or None, rescale)
 
     def merge(self, *others: Tree | tuple[Any, str]) -> Merged:
         """Add other trees, each a Tree or a (database, name) pair. Repeating it adds nothing."""
-        from birchdb.jobs.merge import merge_trees
+        from birchdb.verbs.merge import merge_trees
 
         if not others:
             raise InvalidValueError("give the trees to merge from")
@@ -182,14 +182,14 @@ class Tree:
 
     def maintain(self, *, dry_run: bool = False, **policy: Any) -> Maintained:
         """The scheduled upkeep, by the stored policy. Options that are given join that policy."""
-        from birchdb.jobs.maintain import maintain
+        from birchdb.verbs.maintain import maintain
 
         (given,) = split_options(policy, Policy)
         return maintain(self._tree, given, dry_run)
 
     def check(self, *, repair: bool = False) -> list[str]:
         """Every fault, or none when the tree is sound. After a repair, those that remain."""
-        from birchdb.jobs.check import verify
+        from birchdb.verbs.check import verify
 
         return verify(self._tree, repair)
 
@@ -230,7 +230,7 @@ class Tree:
 
     @cached_property
     def _predictor(self) -> Predictor:
-        from birchdb.jobs.predict import Predictor
+        from birchdb.verbs.predict import Predictor
 
         return Predictor(self._tree)
 

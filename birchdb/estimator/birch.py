@@ -18,7 +18,7 @@ from sqlalchemy import Engine
 
 from birchdb.arrays import Floats, Ints
 from birchdb.errors import BirchDBError, InvalidValueError
-from birchdb.estimator.homes import InMemory, Stored, summary_of
+from birchdb.estimator.backends import InMemory, Stored, summary_of
 from birchdb.estimator.inputs import (
     SecretAddress,
     checked_rows,
@@ -26,12 +26,12 @@ from birchdb.estimator.inputs import (
     dense_chunks,
     weighted_chunks,
 )
-from birchdb.estimator.labelling import nearest_labels
 from birchdb.estimator.nodes import Node
+from birchdb.estimator.subcluster_labels import nearest_labels
 from birchdb.limits import MAX_CLUSTERS
-from birchdb.methods.choose_k import count_distinct
 from birchdb.methods.registry import find_method
-from birchdb.store.addresses import public_address
+from birchdb.methods.shared.choose_k import count_distinct
+from birchdb.store.db.addresses import public_address
 from birchdb.tree.settings import MAX_PAGE_ENTRIES, TreeSettings, checked_count
 
 

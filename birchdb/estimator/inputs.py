@@ -11,10 +11,10 @@ from sqlalchemy import URL
 
 from birchdb.arrays import Floats
 from birchdb.errors import BirchDBError, InvalidValueError
-from birchdb.jobs.insert import as_weights
 from birchdb.limits import MAX_MAGNITUDE, MAX_WEIGHT
-from birchdb.store.addresses import parse_address, public_address
-from birchdb.tree.values import BadValueAt
+from birchdb.store.db.addresses import parse_address, public_address
+from birchdb.tree.errors import BadValueAt
+from birchdb.verbs.insert import as_weights
 
 _VALUES_PER_CHUNK = 2**22
 

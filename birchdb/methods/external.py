@@ -9,12 +9,12 @@ import numpy as np
 
 from birchdb.arrays import Floats, Ints
 from birchdb.errors import InvalidValueError, import_extra
-from birchdb.methods.choose_k import choose_k, require_distinct
-from birchdb.methods.interface import Partition, Request, Summary
-from birchdb.methods.nearest import nearest
-from birchdb.methods.outliers import build_partition
+from birchdb.methods.interface import Clustering, Entries, Request
 from birchdb.methods.registry import Method, matrix_size
-from birchdb.methods.shapes import partition_by_entries
+from birchdb.methods.shared.choose_k import choose_k, require_distinct
+from birchdb.methods.shared.nearest import nearest
+from birchdb.methods.shared.outliers import build_partition
+from birchdb.methods.shared.shapes import partition_by_entries
 
 
 def as_method(clusterer: Any) -> Method:
@@ -32,7 +32,7 @@ def _count_parameter(clusterer: Any) -> str | None:
     return next((name for name in ("n_clusters", "n_components") if name in parameters), None)
 
 
-def _cluster(clusterer: Any, summary: Summary, request: Request) -> Partition:
+def _cluster(clusterer: Any, summary: Entries, request: Request) -> Clustering:
     """Without a k or a distance in the request, the clusterer's own parameters hold."""
     scores: dict[int, float] = {}
     if request.k_range is not None:
@@ -78,7 +78,7 @@ def _configured(clusterer: Any, request: Request) -> Any:
     return estimator.set_params(**{name: changes[name] for name in changes if name in parameters})
 
 
-def _fit(clusterer: Any, summary: Summary, request: Request) -> tuple[Ints, Floats | None]:
+def _fit(clusterer: Any, summary: Entries, request: Request) -> tuple[Ints, Floats | None]:
     """Labels numbered from 0, with -1 for noise, and the centres if it has any."""
     name = type(clusterer).__name__
     require_distinct(summary, request.k or 1)

@@ -8,7 +8,7 @@ from birchdb.arrays import Flags, Floats, Ints
 
 
 @dataclass(frozen=True)
-class Summary:
+class Entries:
     """Leaf entries, centred and scaled so that plain Euclidean distance applies."""
 
     n: Floats
@@ -18,8 +18,8 @@ class Summary:
     def __len__(self) -> int:
         return len(self.n)
 
-    def __getitem__(self, rows: Flags | Ints | slice) -> Summary:
-        return Summary(self.n[rows], self.mean[rows], self.ssd[rows])
+    def __getitem__(self, rows: Flags | Ints | slice) -> Entries:
+        return Entries(self.n[rows], self.mean[rows], self.ssd[rows])
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,7 @@ class Request:
 
 
 @dataclass(frozen=True)
-class Model:
+class Prototypes:
     """Labels a row by its nearest prototype: a centre, a medoid, an entry or a representative."""
 
     prototypes: Floats
@@ -43,11 +43,11 @@ class Model:
 
 
 @dataclass(frozen=True)
-class Partition:
+class Clustering:
     """A method's answer. Clusters are numbered from 0, and each has a member that is no outlier."""
 
     labels: Ints  # Each entry's cluster; an outlier has its nearest.
     is_outlier: Flags
-    model: Model
+    model: Prototypes
     linkage: Floats | None = None  # SciPy's format, over all the summary's entries.
     k_scores: dict[int, float] = field(default_factory=dict)  # Higher is better.

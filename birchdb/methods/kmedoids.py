@@ -10,12 +10,12 @@ from numpy.random import Generator
 
 from birchdb.arrays import Floats, Ints
 from birchdb.compiled.jit import kernel, subroutine
-from birchdb.methods.choose_k import choose_k
-from birchdb.methods.inliers import outliers_for
-from birchdb.methods.interface import Partition, Request, Summary
-from birchdb.methods.nearest import nearest
-from birchdb.methods.outliers import build_partition
-from birchdb.methods.pairwise import distance_matrix
+from birchdb.methods.interface import Clustering, Entries, Request
+from birchdb.methods.shared.choose_k import choose_k
+from birchdb.methods.shared.inliers import outliers_for
+from birchdb.methods.shared.nearest import nearest
+from birchdb.methods.shared.outliers import build_partition
+from birchdb.methods.shared.pairwise import distance_matrix
 
 _LEAST_GAIN = 1e-12  # Of the loss. Rounding alone must not set off a swap.
 _MOST_PASSES = 100
@@ -40,7 +40,7 @@ class _State(NamedTuple):
     grouped: Floats  # Weight, near and second.
 
 
-def cluster(summary: Summary, request: Request) -> Partition:
+def cluster(summary: Entries, request: Request) -> Clustering:
     is_outlier = outliers_for(summary, request)
     inliers = summary[~is_outlier]
     matrix = distance_matrix(inliers.mean)

@@ -12,18 +12,18 @@ import numpy as np
 from birchdb.arrays import Floats, Ints
 from birchdb.compiled.jit import kernel
 from birchdb.limits import MAX_CLUSTERS
-from birchdb.methods.choose_k import choose_k
-from birchdb.methods.inliers import outliers_for
-from birchdb.methods.interface import Partition, Request, Summary
-from birchdb.methods.nearest import kernel_input, nearest
-from birchdb.methods.outliers import build_partition
-from birchdb.methods.pairwise import position_of_least, squared_distances
+from birchdb.methods.interface import Clustering, Entries, Request
 from birchdb.methods.registry import check_cluster_count
+from birchdb.methods.shared.choose_k import choose_k
+from birchdb.methods.shared.inliers import outliers_for
+from birchdb.methods.shared.nearest import kernel_input, nearest
+from birchdb.methods.shared.outliers import build_partition
+from birchdb.methods.shared.pairwise import position_of_least, squared_distances
 
 _HALVINGS = 12
 
 
-def cluster(summary: Summary, request: Request) -> Partition:
+def cluster(summary: Entries, request: Request) -> Clustering:
     scores: dict[int, float] = {}
     if request.distance_threshold is not None:
         is_outlier, inliers = np.zeros(len(summary), bool), summary
@@ -50,7 +50,7 @@ def cluster(summary: Summary, request: Request) -> Partition:
     return replace(partition, k_scores=scores)
 
 
-def _find_threshold(summary: Summary, k: int) -> float:
+def _find_threshold(summary: Entries, k: int) -> float:
     """A threshold that gives k clusters or, where the count jumps past k, a few more."""
 
     def count_at(threshold: float) -> int:
@@ -68,7 +68,7 @@ def _find_threshold(summary: Summary, k: int) -> float:
 
 
 def one_pass(
-    summary: Summary, threshold: float, most: int, absorb_rest: bool = False
+    summary: Entries, threshold: float, most: int, absorb_rest: bool = False
 ) -> tuple[Floats, Ints]:
     """The centres and labels. At `most` clusters the pass stops, or the rest join the nearest."""
     most = min(most, len(summary))

@@ -13,7 +13,7 @@ from birchdb.errors import InvalidValueError
 from birchdb.limits import MAX_CLUSTERS
 
 if TYPE_CHECKING:
-    from birchdb.methods.interface import Partition, Request, Summary
+    from birchdb.methods.interface import Clustering, Entries, Request
 
 # Up to this width, single linkage finds its edges with a k-d tree.
 MAX_KD_TREE_FEATURES = 4
@@ -26,7 +26,7 @@ class Method:
     """A way to cluster leaf entries, and what it can be asked."""
 
     name: str
-    run: Callable[[Summary, Request], Partition]
+    run: Callable[[Entries, Request], Clustering]
     size: Callable[[int], int]
     hierarchical: bool = False  # Its partitions carry merges, which can be cut again.
     centre_based: bool = False  # Prototype i is cluster i's mean.
@@ -72,7 +72,7 @@ class Method:
                 f"distance_threshold must be a finite number, 0 or more, not {distance!r}"
             )
 
-    def cluster(self, summary: Summary, request: Request) -> Partition:
+    def cluster(self, summary: Entries, request: Request) -> Clustering:
         self.validate(request.k, request.distance_threshold, request.k_range)
         count, width = summary.mean.shape
         if count == 0:
@@ -93,8 +93,8 @@ def check_cluster_count(k: int, distance_threshold: float) -> None:
         )
 
 
-def _lazily(module: str, *arguments: Any) -> Callable[[Summary, Request], Partition]:
-    def run(summary: Summary, request: Request) -> Partition:
+def _lazily(module: str, *arguments: Any) -> Callable[[Entries, Request], Clustering]:
+    def run(summary: Entries, request: Request) -> Clustering:
         return import_module(f"birchdb.methods.{module}").cluster(*arguments, summary, request)
 
     return run
@@ -124,16 +124,21 @@ _hierarchy = partial(Method, size=matrix_size, hierarchical=True, takes_distance
 _METHODS = {
     method.name: method
     for method in (
-        Method("kmeans", _lazily("kmeans"), _at_most(50_000), centre_based=True),
+        Method("kmeans", _lazily("kmeans.method"), _at_most(50_000), centre_based=True),
         Method("kmedoids", _lazily("kmedoids"), matrix_size),
-        _hierarchy("ward", _lazily("linkage", "ward")),
-        _hierarchy("single", _lazily("linkage", "single"), size=_spanning_size),
-        _hierarchy("complete", _lazily("linkage", "complete")),
-        _hierarchy("average", _lazily("linkage", "average")),
-        _hierarchy("centroid", _lazily("linkage", "centroid")),
-        _hierarchy("diana", _lazily("diana")),
-        Method("cure", _lazily("cure"), partial(_all_pairs_size, work=3.2e9), takes_distance=True),
-        Method("chameleon", _lazily("chameleon"), _all_pairs_size),
+        _hierarchy("ward", _lazily("hierarchy.linkage", "ward")),
+        _hierarchy("single", _lazily("hierarchy.linkage", "single"), size=_spanning_size),
+        _hierarchy("complete", _lazily("hierarchy.linkage", "complete")),
+        _hierarchy("average", _lazily("hierarchy.linkage", "average")),
+        _hierarchy("centroid", _lazily("hierarchy.linkage", "centroid")),
+        _hierarchy("diana", _lazily("hierarchy.diana")),
+        Method(
+            "cure",
+            _lazily("cure.method"),
+            partial(_all_pairs_size, work=3.2e9),
+            takes_distance=True,
+        ),
+        Method("chameleon", _lazily("chameleon.method"), _all_pairs_size),
         Method(
             "leader", _lazily("leader"), _at_most(50_000), centre_based=True, takes_distance=True
         ),

@@ -9,13 +9,13 @@ from matplotlib.colors import LinearSegmentedColormap
 from matplotlib.ticker import FuncFormatter, MaxNLocator
 
 from birchdb.errors import InvalidValueError
-from birchdb.jobs.cluster import read_linkage
-from birchdb.jobs.open_tree import OpenTree
+from birchdb.handle.open_tree import OpenTree
 from birchdb.report import words
 from birchdb.report.drawing import ABOVE, BELOW, FAINT, INK, MUTED, colour, new_axes, styled
 from birchdb.report.map import draw_map
 from birchdb.report.profiles import Profiles
 from birchdb.report.snapshot import Snapshot, read_snapshot
+from birchdb.runs.entries import read_linkage
 
 MOST_BRANCHES = 30
 _MOST_CLUSTERS = 30

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from typing import Any, Literal, NamedTuple
 
-from birchdb.jobs.open_tree import Access
+from birchdb.handle.open_tree import Access
 from birchdb.report import words
-from birchdb.store import excerpts, job_log, page_reads
-from birchdb.store.page_check import check_pages
+from birchdb.store import excerpts, job_log
+from birchdb.store.pages import page_reads
+from birchdb.store.pages.check import check_pages
 
 # A larger tree takes too long to verify while its reader waits.
 _MOST_ENTRIES_CHECKED = 50_000

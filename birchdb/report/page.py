@@ -12,7 +12,7 @@ import numpy as np
 from markupsafe import Markup
 
 from birchdb import clock
-from birchdb.jobs.open_tree import OpenTree
+from birchdb.handle.open_tree import OpenTree
 from birchdb.report import charts, drawing, words
 from birchdb.report.health import Health, read_health
 from birchdb.report.map import draw_map, flatten

@@ -12,12 +12,14 @@ import numpy as np
 from birchdb.arrays import Flags, Floats, Ints
 from birchdb.cf.cells import copy_features
 from birchdb.cf.features import Features
-from birchdb.jobs.cluster import read_linkage
-from birchdb.jobs.open_tree import Access
-from birchdb.jobs.publish import describe_run
+from birchdb.handle.open_tree import Access
 from birchdb.results import Run
-from birchdb.store import excerpts, page_reads, schema
+from birchdb.runs.entries import read_linkage
+from birchdb.runs.publish import describe_run
+from birchdb.store import excerpts
+from birchdb.store.pages import page_reads
 from birchdb.store.runs import RunRecord
+from birchdb.store.schema import tables
 
 _MOST_POINTS = 10_000
 _MOST_VALUES = 2**22
@@ -167,11 +169,11 @@ def _read_items(access: Access) -> tuple[list[str], Points]:
 
 def _read_hierarchy(access: Access) -> Hierarchy | None:
     runs, run_id = access.runs, access.record.run_id
-    if not (run_id and runs.has_rows(schema.merges, run_id)):
+    if not (run_id and runs.has_rows(tables.merges, run_id)):
         return None
-    (weights,) = runs.columns(schema.leaves, run_id, ["n"])
+    (weights,) = runs.columns(tables.leaves, run_id, ["n"])
     # A hierarchy's leaves are its run's prototypes.
-    (cluster_ids,) = runs.columns(schema.prototypes, run_id, ["cluster_id"])
+    (cluster_ids,) = runs.columns(tables.prototypes, run_id, ["cluster_id"])
     return Hierarchy(read_linkage(access), np.array(weights), np.array(cluster_ids))
 
 
@@ -180,9 +182,9 @@ def _read_history(access: Access) -> list[PastRun]:
     return [
         PastRun(
             runs.record(run_id),
-            dict(zip(*runs.columns(schema.clusters, run_id, ["cluster_id", "n"]), strict=True)),
-            runs.rows(schema.lineage, run_id),
+            dict(zip(*runs.columns(tables.clusters, run_id, ["cluster_id", "n"]), strict=True)),
+            runs.rows(tables.lineage, run_id),
         )
         for run_id in range(max(last - _MOST_RUNS, 0) + 1, last + 1)
-        if runs.has_rows(schema.runs, run_id)
+        if runs.has_rows(tables.runs, run_id)
     ]

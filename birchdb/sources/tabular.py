@@ -20,7 +20,7 @@ from birchdb.sources.cells import BadCellError, Cells, Tally
 from birchdb.sources.columns import is_identifier_name, listing
 from birchdb.sources.interface import Batch, Column, Selection
 from birchdb.sources.numerals import NumberStyle
-from birchdb.sources.opening import ReadOptions
+from birchdb.sources.open import ReadOptions
 
 BASKET_COLUMN = "items"
 MAX_COLUMNS = 4 * MAX_FEATURES  # Most of a wide file may go unused.
@@ -33,7 +33,7 @@ _TOTAL_LABEL = re.compile(r"\W*((grand|sub) ?)?(totals?|totale|totaal|sum|summe|
 
 
 @dataclass(frozen=True)
-class Request:
+class Wanted:
     """The columns to read, by position."""
 
     # Wanted only as numbers, so a reader may parse them itself.
@@ -78,7 +78,7 @@ class TabularSource(ABC):
     def _names(self) -> Sequence[str]: ...
 
     @abstractmethod
-    def _chunks(self, request: Request) -> Iterator[Chunk]: ...
+    def _chunks(self, request: Wanted) -> Iterator[Chunk]: ...
 
     def _declared(self, position: int) -> Column | None:
         """The column, if its type settles what it is."""
@@ -104,7 +104,7 @@ class TabularSource(ABC):
         verbatim = dict.fromkeys(keys + features if as_text else keys)
         style = self._style(numeric)
         numbers = [position for position in dict.fromkeys(numeric) if position not in verbatim]
-        request = Request(numbers, style, list(verbatim))
+        request = Wanted(numbers, style, list(verbatim))
         to_text = cells.to_baskets if self._options.baskets else cells.to_categories
         totals = _TotalsGuard(self, request, numeric)
         for rows in self._numbered(request):
@@ -118,7 +118,7 @@ class TabularSource(ABC):
             weights = rows.matrix(weight)[:, 0] if weight else None
             yield Batch(values, [rows.convert(key, cells.to_keys) for key in keys], weights)
 
-    def _numbered(self, request: Request) -> Iterator[_Rows]:
+    def _numbered(self, request: Wanted) -> Iterator[_Rows]:
         assert request.style is not None
         before = 0
         for chunk in self._chunks(request):
@@ -147,7 +147,7 @@ class TabularSource(ABC):
             return tallies
         pending = list(tallies)
         most = max(_ENOUGH_VALUES, _SAMPLED_CELLS // len(tallies))
-        for chunk in self._chunks(Request(verbatim=pending, is_sample=True)):
+        for chunk in self._chunks(Wanted(verbatim=pending, is_sample=True)):
             for position in pending:
                 tallies[position].add(chunk.columns[position], most)
             # In place, so that the reader stops preparing the settled columns.
@@ -251,7 +251,7 @@ class _TotalsGuard:
     """Refuses a last row that is labelled as a total and holds the sums of the others."""
 
     source: TabularSource
-    request: Request
+    request: Wanted
     positions: Sequence[int]
 
     def check(self, rows: _Rows) -> None:

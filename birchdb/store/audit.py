@@ -5,11 +5,11 @@ from collections import defaultdict
 from sqlalchemy import update
 
 from birchdb.arrays import Ints
-from birchdb.store.bulk import delete_among
-from birchdb.store.page_tables import current_entry, entries
+from birchdb.store.db.bulk import delete_among
+from birchdb.store.db.transaction import Transaction
 from birchdb.store.rows import NO_ENTRY
-from birchdb.store.schema import generations
-from birchdb.store.transaction import Transaction
+from birchdb.store.schema.page_tables import current_entry, entries
+from birchdb.store.schema.tables import generations
 
 
 def miscounted_entries(tx: Transaction, tree_id: int) -> list[tuple[int, float, float]]:

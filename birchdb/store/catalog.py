@@ -9,10 +9,10 @@ from sqlalchemy import delete, insert, select, update
 from birchdb import clock
 from birchdb.errors import ConflictError, CorruptionError, InvalidValueError, NotFoundError
 from birchdb.limits import MAX_TREE_NAME_LENGTH
-from birchdb.store import migrate, schema, tree_tables, views
+from birchdb.store.db.transaction import Transaction
 from birchdb.store.layout import Layout, sql_name
-from birchdb.store.schema import trees
-from birchdb.store.transaction import Transaction
+from birchdb.store.schema import migrate, tables, tree_tables, views
+from birchdb.store.schema.tables import trees
 from birchdb.tree.settings import TreeSettings
 
 _DICTIONARIES = ("options", "source", "policy", "merged", "sample")
@@ -163,5 +163,5 @@ def set_layout(
 def remove_tree(tx: Transaction, record: TreeRecord) -> None:
     views.drop(tx, record.prefix, record.uid)
     tree_tables.drop(tx, record.tree_id)
-    for table in (*schema.TREE_TABLES, schema.jobs, trees):
+    for table in (*tables.TREE_TABLES, tables.jobs, trees):
         tx.execute(delete(table).where(table.c.tree_id == record.tree_id))

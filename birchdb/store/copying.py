@@ -6,11 +6,12 @@ from typing import Any
 from sqlalchemy import JSON, Boolean, DateTime, Table, insert, select
 
 from birchdb import clock
-from birchdb.store import bulk, schema, tree_tables
+from birchdb.store.db import bulk
+from birchdb.store.db.transaction import Transaction
 from birchdb.store.layout import Layout
-from birchdb.store.page_reads import copy_pages
+from birchdb.store.pages.page_reads import copy_pages
 from birchdb.store.rows import rows_per_page
-from birchdb.store.transaction import Transaction
+from birchdb.store.schema import tables, tree_tables
 
 _ROWS_AT_ONCE = 2000  # More would keep the garbage collector busy.
 _FLAGS = {0: False, 1: True}
@@ -22,7 +23,7 @@ def copy_tree(
     """Everything but the tree's own record and its jobs. The target's tables exist, empty."""
     if layout.is_numeric:
         copy_pages(source, source_id, target, target_id)
-    for table in schema.TREE_TABLES:
+    for table in tables.TREE_TABLES:
         if not any(isinstance(column.type, JSON | DateTime) for column in table.c):
             _copy_rows(source, table, target, table, rows_per_page(layout), source_id, target_id)
             continue

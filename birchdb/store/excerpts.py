@@ -5,9 +5,9 @@ from typing import Any
 import numpy as np
 
 from birchdb.arrays import Flags, Floats, Ints
-from birchdb.store.page_rows import Entries, decode_entries, fetch_entries, select_entries
+from birchdb.store.db.transaction import Transaction
+from birchdb.store.pages.page_rows import Entries, decode_entries, fetch_entries, select_entries
 from birchdb.store.rows import cells_from_json
-from birchdb.store.transaction import Transaction
 
 _PRIME, _STRIDE = 1_000_003, 618_034
 

@@ -5,8 +5,8 @@ from typing import Any
 
 from sqlalchemy import delete, insert, select, update
 
-from birchdb.store.schema import jobs
-from birchdb.store.transaction import Transaction
+from birchdb.store.db.transaction import Transaction
+from birchdb.store.schema.tables import jobs
 
 COUNTS = ("added", "updated", "deleted", "skipped")
 

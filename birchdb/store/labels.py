@@ -7,11 +7,11 @@ from typing import TYPE_CHECKING, Any
 from sqlalchemy import bindparam, delete, insert, select, update
 
 from birchdb.errors import ConflictError
-from birchdb.store import tree_tables
+from birchdb.store.db.transaction import Transaction
+from birchdb.store.db.value_lists import among, in_slices, listed
 from birchdb.store.layout import Layout
-from birchdb.store.schema import clusters, generations
-from birchdb.store.transaction import Transaction
-from birchdb.store.value_lists import among, in_slices, listed
+from birchdb.store.schema import tree_tables
+from birchdb.store.schema.tables import clusters, generations
 
 if TYPE_CHECKING:
     from birchdb.arrays import Flags, Floats, Ints
@@ -71,7 +71,7 @@ class LabelStore:
         """`keys` are the row numbers on a keyless tree. A skipped row has the cluster -1."""
         import numpy as np
 
-        from birchdb.store import bulk
+        from birchdb.store.db import bulk
 
         staged = self._staged(generation)
         ids, counts = np.unique(cluster_ids, return_counts=True)

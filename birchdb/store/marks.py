@@ -7,8 +7,8 @@ from typing import Any
 
 from sqlalchemy import Table, delete, insert, select
 
-from birchdb.store import schema
-from birchdb.store.transaction import Transaction
+from birchdb.store.db.transaction import Transaction
+from birchdb.store.schema import tables
 
 # A keyed tree's rows are one source, whose `rows_done` counts the commits that changed them.
 # Its `path` is the digest of a file that would change nothing, if one is known.
@@ -46,11 +46,11 @@ def _read(tx: Transaction, table: Table, kind: Any, tree_id: int, *conditions: A
 
 
 def all_marks(tx: Transaction, tree_id: int) -> list[Mark]:
-    return _read(tx, schema.marks, Mark, tree_id)
+    return _read(tx, tables.marks, Mark, tree_id)
 
 
 def find_mark(tx: Transaction, tree_id: int, source: str) -> Mark:
-    found = _read(tx, schema.marks, Mark, tree_id, schema.marks.c.source == source)
+    found = _read(tx, tables.marks, Mark, tree_id, tables.marks.c.source == source)
     return found[0] if found else Mark(source)
 
 
@@ -71,18 +71,18 @@ def free_name(name: str, taken: Container[str]) -> str:
 
 def save_mark(tx: Transaction, tree_id: int, mark: Mark) -> None:
     tx.sql("DELETE FROM birchdb_marks WHERE tree_id = ? AND source = ?", [tree_id, mark.source])
-    tx.execute(insert(schema.marks).values(tree_id=tree_id, **asdict(mark)))
+    tx.execute(insert(tables.marks).values(tree_id=tree_id, **asdict(mark)))
 
 
 def all_contents(tx: Transaction, tree_id: int) -> list[Content]:
-    return _read(tx, schema.contents, Content, tree_id)
+    return _read(tx, tables.contents, Content, tree_id)
 
 
 def contents_with_bytes(tx: Transaction, tree_id: int, digest: str) -> list[Content]:
-    return _read(tx, schema.contents, Content, tree_id, schema.contents.c.bytes_digest == digest)
+    return _read(tx, tables.contents, Content, tree_id, tables.contents.c.bytes_digest == digest)
 
 
 def save_content(tx: Transaction, tree_id: int, content: Content) -> None:
     key = {"tree_id": tree_id, "source": content.source, "edition": content.edition}
-    tx.execute(delete(schema.contents).filter_by(**key))
-    tx.execute(insert(schema.contents).values(tree_id=tree_id, **asdict(content)))
+    tx.execute(delete(tables.contents).filter_by(**key))
+    tx.execute(insert(tables.contents).values(tree_id=tree_id, **asdict(content)))

@@ -13,11 +13,12 @@ import orjson
 from birchdb.arrays import Floats, Ints
 from birchdb.cf.features import Features
 from birchdb.errors import CorruptionError
-from birchdb.store import bulk, packing, tree_tables
+from birchdb.store.db import bulk, packing
+from birchdb.store.db.transaction import Transaction
+from birchdb.store.db.value_lists import among, in_slices, listed
 from birchdb.store.layout import Layout
-from birchdb.store.page_tables import current_entry
-from birchdb.store.transaction import Transaction
-from birchdb.store.value_lists import among, in_slices, listed
+from birchdb.store.schema import tree_tables
+from birchdb.store.schema.page_tables import current_entry
 from birchdb.tree.pages import positions_in
 
 NO_ENTRY = -1  # The entry of a row that was skipped.

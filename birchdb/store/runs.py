@@ -8,10 +8,10 @@ from typing import Any
 from sqlalchemy import Table, insert, select
 
 from birchdb import clock
-from birchdb.store import schema
-from birchdb.store.page_tables import current_entry
-from birchdb.store.transaction import Transaction
-from birchdb.tree.values import damage
+from birchdb.store.db.transaction import Transaction
+from birchdb.store.schema import tables
+from birchdb.store.schema.page_tables import current_entry
+from birchdb.tree.errors import damage
 
 _FORWARDED_ENTRY = current_entry("a.tree_id", "a")
 
@@ -39,7 +39,7 @@ class RunStore:
         self._tree_id = tree_id
 
     def record(self, run_id: int) -> RunRecord:
-        found = self.rows(schema.runs, run_id)
+        found = self.rows(tables.runs, run_id)
         if not found:
             raise damage(f"run {run_id} is published, but missing from birchdb_runs")
         values = {each.name: found[0][each.name] for each in fields(RunRecord)}
@@ -92,7 +92,7 @@ class RunStore:
 
     def last_before(self, timestamp: float) -> int:
         """The newest run that was made by then, or 0."""
-        runs = schema.runs
+        runs = tables.runs
         query = select(runs.c.run_id, runs.c.created_at).filter_by(tree_id=self._tree_id)
         made: Sequence[Any] = self._tx.execute(query).all()
         return max((i for i, at in made if clock.in_utc(at).timestamp() <= timestamp), default=0)
@@ -117,7 +117,7 @@ class RunStore:
         self._tx.sql(statement, [run_id, self._tree_id, old_run_id])
 
     def add(self, record: RunRecord) -> None:
-        self.add_rows(schema.runs, record.run_id, [asdict(record)])
+        self.add_rows(tables.runs, record.run_id, [asdict(record)])
 
     def add_rows(self, table: Table, run_id: int, rows: Sequence[Mapping[str, Any]]) -> None:
         if rows:
@@ -125,7 +125,7 @@ class RunStore:
             self._tx.execute(insert(table), [{**row, **key} for row in rows])
 
     def add_columns(self, table: Table, run_id: int, columns: Mapping[str, Any]) -> None:
-        from birchdb.store import bulk
+        from birchdb.store.db import bulk
 
         step = 20_000
         for start in range(0, len(next(iter(columns.values()))), step):
@@ -139,14 +139,14 @@ class RunStore:
 
     def prune_before(self, run_id: int) -> None:
         """A run keeps its one row in birchdb_runs for as long as labels name it."""
-        self.delete_before(run_id, [t for t in schema.HISTORY_TABLES if t is not schema.runs])
+        self.delete_before(run_id, [t for t in tables.HISTORY_TABLES if t is not tables.runs])
         statement = """DELETE FROM birchdb_runs WHERE tree_id = ? AND run_id < ? AND run_id NOT IN (
             SELECT run_id FROM birchdb_generations WHERE tree_id = ? AND run_id IS NOT NULL)"""
         self._tx.sql(statement, [self._tree_id, run_id, self._tree_id])
 
     def withdraw(self, run_id: int) -> int | None:
         """Delete what is left of a run, and return the one before it."""
-        for table in (*schema.HISTORY_TABLES, *schema.MODEL_TABLES):
+        for table in (*tables.HISTORY_TABLES, *tables.MODEL_TABLES):
             statement = f"DELETE FROM {table.name} WHERE tree_id = ? AND run_id = ?"
             self._tx.sql(statement, [self._tree_id, run_id])
         query = "SELECT max(run_id) FROM birchdb_runs WHERE tree_id = ?"

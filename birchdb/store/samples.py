@@ -13,12 +13,12 @@ import orjson
 
 from birchdb.arrays import Floats, Ints
 from birchdb.errors import InvalidValueError
-from birchdb.store import bulk
+from birchdb.store.db import bulk
+from birchdb.store.db.transaction import Transaction
 from birchdb.store.layout import Layout
 from birchdb.store.rows import NO_ENTRY, cells_from_json
-from birchdb.store.schema import samples
-from birchdb.store.transaction import Transaction
-from birchdb.tree.values import damage
+from birchdb.store.schema.tables import samples
+from birchdb.tree.errors import damage
 
 NO_CUTOFF = 2**63 - 1
 _ROUNDING = 1e-9

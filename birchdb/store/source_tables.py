@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from birchdb.errors import SourceError
-from birchdb.store.transaction import Transaction, quote
-from birchdb.store.value_lists import among
+from birchdb.store.db.transaction import Transaction, quote
+from birchdb.store.db.value_lists import among
 
 Kind = Literal["integer", "number", "vector", "text", "empty", "other"]
 Condition = tuple[str, list[Any]]  # SQL, and its parameters.

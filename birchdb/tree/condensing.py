@@ -17,7 +17,7 @@ def condensed(
 ) -> tuple[Features, Ints]:
     """At most `max_entries` CFs, and the row among them that each given CF went into."""
     tree = CFTree(TreeSettings(len(metric), max_entries=int(_HEADROOM * max_entries)))
-    tree.summary.measure_by(metric, 0.0)
+    tree.state.measure_by(metric, 0.0)
     holders = [tree.insert_features(chunk, want_ids=True) for chunk in chunks]
     if tree.n_entries > max_entries:
         tree.condense(max_entries)

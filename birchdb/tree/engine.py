@@ -20,16 +20,16 @@ from birchdb.cf.cells import (
 )
 from birchdb.cf.features import Features
 from birchdb.errors import InvalidValueError
-from birchdb.tree import layout, scaling
-from birchdb.tree.batches import check_features, checked_batch, total_of_batch
-from birchdb.tree.editing import deleted, scale_pages, scale_weights, subtracted
-from birchdb.tree.forgetting import remainders
-from birchdb.tree.insertion import NO_LIMIT, insert_cells
-from birchdb.tree.loading import Loader
+from birchdb.tree import page_arrays, scaling
+from birchdb.tree.insert.loader import Loader
+from birchdb.tree.insert.one_by_one import NO_LIMIT, insert_cells
+from birchdb.tree.insert.points import check_features, checked_batch, total_of_batch
 from birchdb.tree.pages import positions_in
-from birchdb.tree.rebuilding import leaf_cells
+from birchdb.tree.rebuild.rebuilding import leaf_cells
+from birchdb.tree.remove.editing import deleted, scale_pages, scale_weights, subtracted
+from birchdb.tree.remove.forgetting import remainders
 from birchdb.tree.settings import TreeSettings, checked_count
-from birchdb.tree.summary import Summary
+from birchdb.tree.state import TreeState
 
 _TOLERATED_ERROR = 1e-12
 _NEGLIGIBLE_WEIGHT = 1e-150
@@ -41,7 +41,7 @@ class CFTree:
 
     def __init__(self, settings: TreeSettings, cache_bytes: float | None = None) -> None:
         self.settings = settings
-        self.summary = Summary(settings, cache_bytes)
+        self.state = TreeState(settings, cache_bytes)
         self.scale_frozen = False
         self.scale_basis: Floats | None = None  # The variances when the metric was last derived.
 
@@ -54,37 +54,37 @@ class CFTree:
 
     @property
     def n(self) -> float:
-        return float(self.summary.top_cells()[:, WEIGHT].sum())
+        return float(self.state.top_cells()[:, WEIGHT].sum())
 
     @property
     def n_entries(self) -> int:
         """Set-aside entries included."""
-        return self.summary.n_entries
+        return self.state.n_entries
 
     @property
     def threshold(self) -> float:
-        return self.summary.threshold
+        return self.state.threshold
 
     @property
     def metric(self) -> Floats:
-        return self.summary.rule.metric[0].copy()
+        return self.state.rule.metric[0].copy()
 
     @property
     def height(self) -> int:
-        return int(self.summary.pages.head[layout.HEIGHT])
+        return int(self.state.pages.head[page_arrays.HEIGHT])
 
     def total(self) -> Features:
-        return copy_features(self.summary.total())
+        return copy_features(self.state.total())
 
     def entries(self) -> tuple[Ints, Features]:
         """In the order of the leaf chain, and then those set aside."""
-        pages = self.summary.pages
-        cells = leaf_cells(pages, pages.chain(), extra=self.summary.aside)
+        pages = self.state.pages
+        cells = leaf_cells(pages, pages.chain(), extra=self.state.aside)
         return cells[:, ID].astype(np.int64), copy_features(cells)
 
     def current_ids(self, entry_ids: Ints) -> Ints:
         """Where entries went. Under a pager, only the open transaction's moves are known."""
-        return self.summary.forwards.resolve(entry_ids)
+        return self.state.forwards.resolve(entry_ids)
 
     def insert(self, points: Any, weights: Any = None, *, want_ids: bool = False) -> Ints | None:
         batch = checked_batch(points, weights, self.settings.n_features, want_ids=want_ids)
@@ -93,7 +93,7 @@ class CFTree:
             if count := len(batch.points):
                 if self._follows_data:
                     self._follow(total_of_batch(batch), count, batch.cells)
-                Loader(self.summary).load_rows(batch)
+                Loader(self.state).load_rows(batch)
             return batch.holders
 
         return self._loaded(load, want_ids)
@@ -105,7 +105,7 @@ class CFTree:
         def load() -> Ints:
             if len(cells) and self._follows_data:
                 self._follow(total_of(cells), len(cells), cells.__getitem__)
-            return Loader(self.summary).load_cells(cells)
+            return Loader(self.state).load_cells(cells)
 
         return self._loaded(load, want_ids)
 
@@ -113,11 +113,11 @@ class CFTree:
         if not want_ids:
             load()
             return None
-        forwards, head = self.summary.forwards, self.summary.pages.head
-        first_new_id, forwards.known_below = int(head[layout.NEXT_ENTRY_ID]), NO_LIMIT
+        forwards, head = self.state.forwards, self.state.pages.head
+        first_new_id, forwards.known_below = int(head[page_arrays.NEXT_ENTRY_ID]), NO_LIMIT
         holders = forwards.resolve(load())
         forwards.forget_from(first_new_id)
-        forwards.known_below = int(head[layout.NEXT_ENTRY_ID])
+        forwards.known_below = int(head[page_arrays.NEXT_ENTRY_ID])
         return holders
 
     def remove(self, entry_ids: Ints, points: Any, weights: Any = None) -> Ints:
@@ -137,7 +137,7 @@ class CFTree:
             is_inexact[places] = (cells[:, ERROR] > _TOLERATED_ERROR) & (cells[:, ROWS] > 0)
             return cells
 
-        self.summary.edit(ids, subtract)
+        self.state.edit(ids, subtract)
         return ids[is_inexact]
 
     def replace(self, entry_ids: Ints, features: Features) -> None:
@@ -151,33 +151,33 @@ class CFTree:
             result[:, [ROWS, ID]] = cells[:, [ROWS, ID]]
             return result
 
-        self.summary.edit(np.asarray(entry_ids, np.int64)[order], overwrite)
+        self.state.edit(np.asarray(entry_ids, np.int64)[order], overwrite)
 
     def forget_values(self, points: Any, weights: Any = None) -> None:
         """Take out rows whose entries are unknown. The totals are exact, the entries are not."""
-        summary = self.summary
+        state = self.state
         rows = checked_batch(points, weights, self.settings.n_features).cells(slice(None))
         if not len(rows):
             return
-        if not summary.n_entries:
+        if not state.n_entries:
             raise InvalidValueError("the tree is empty, so there is nothing to forget")
-        entries = np.concatenate(list(summary.chunks()))
+        entries = np.concatenate(list(state.chunks()))
         by_id = np.argsort(entries[:, ID])
         ids = entries[by_id, ID].astype(np.int64)
-        absorbs_nothing = summary.rule._replace(threshold_squared=-1.0)
-        closest = -insert_cells(summary.pages, absorbs_nothing, rows, most_entries=0)
+        absorbs_nothing = state.rule._replace(threshold_squared=-1.0)
+        closest = -insert_cells(state.pages, absorbs_nothing, rows, most_entries=0)
         places, is_found = positions_in(ids, closest)
         guesses = np.where(is_found, by_id[places], -1)
-        pool_of, left = remainders(entries, summary.rule, rows, guesses)
+        pool_of, left = remainders(entries, state.rule, rows, guesses)
         entries, results = entries[by_id], left[pool_of[by_id]]
         heirs = results[:, ID].astype(np.int64)
         is_pooled = (heirs != ids) & (results[:, ROWS] > 0)
-        summary.forwards.record(ids[is_pooled], heirs[is_pooled])
+        state.forwards.record(ids[is_pooled], heirs[is_pooled])
         results[is_pooled, ROWS] = 0
         results[:, ID] = ids
         results[:, CHANGED] = entries[:, CHANGED]
         changed = np.flatnonzero((results != entries).any(axis=1))
-        summary.edit(ids[changed], lambda cells, places: results[changed[places]])
+        state.edit(ids[changed], lambda cells, places: results[changed[places]])
 
     def age(self, factor: float) -> None:
         """Multiply every weight. Entries that this would make vanishingly light go."""
@@ -190,16 +190,16 @@ class CFTree:
 
     def drop_lighter_than(self, least: float, factor: float = 1.0) -> None:
         """Delete the entries whose weight, times the factor, is below this."""
-        faint = [c[c[:, WEIGHT] * factor < least, ID] for c in self.summary.chunks()]
-        self.summary.edit(np.sort(np.concatenate(faint)).astype(np.int64), deleted)
+        faint = [c[c[:, WEIGHT] * factor < least, ID] for c in self.state.chunks()]
+        self.state.edit(np.sort(np.concatenate(faint)).astype(np.int64), deleted)
 
     def _scale_weights(self, factor: float) -> None:
-        scale_pages(self.summary.pages, factor)
-        scale_weights(self.summary.aside, factor)
+        scale_pages(self.state.pages, factor)
+        scale_weights(self.state.aside, factor)
 
     def retry_outliers(self) -> int:
         """Returns how many set-aside entries the leaves absorbed."""
-        return self.summary.retry_aside()
+        return self.state.retry_aside()
 
     def condense(self, max_entries: int | None = None, rescale: bool = False) -> None:
         """Rebuild to at most so many entries, or else merge all that the threshold allows."""
@@ -207,7 +207,7 @@ class CFTree:
             max_entries = checked_count("max_entries", max_entries, 1)
         if rescale and self.settings.scale == "standard" and self.n_entries:
             self._derive_metric(scaling.column_variance(self.total()))
-        self.summary.condense(max_entries)
+        self.state.condense(max_entries)
 
     def freeze_scale(self) -> None:
         """Settle the metric on the data as it is now."""
@@ -215,7 +215,7 @@ class CFTree:
             earlier = self.metric
             self._derive_metric(scaling.column_variance(self.total()))
             if scaling.has_drifted(self.metric, earlier):
-                self.summary.condense(self.n_entries)
+                self.state.condense(self.n_entries)
             elif (self.metric != earlier).any():
                 self._scale_weights(1.0)  # The stored radii are in the metric's units.
         # An empty tree has no scale to keep.
@@ -227,7 +227,7 @@ class CFTree:
 
     def _follow(self, total: Floats, count: int, cells_at: Callable[[slice], Floats]) -> None:
         """Before a batch goes in, so that no rows merge for want of a column's scale."""
-        everything = total_of(np.concatenate([self.summary.top_cells(), total]))
+        everything = total_of(np.concatenate([self.state.top_cells(), total]))
         variance = scaling.column_variance(features_of(everything))
         if self.scale_basis is not None and not scaling.has_drifted(variance, self.scale_basis):
             return
@@ -235,14 +235,14 @@ class CFTree:
         arriving = scale_weights(cells_at(slice(None, None, step)).copy(), step)
         self._derive_metric(variance, arriving, unless_close=True)
         if self.n_entries and (self.metric != earlier).any():
-            self.summary.condense(self.n_entries)
+            self.state.condense(self.n_entries)
 
     def _derive_metric(
         self, variance: Floats, arriving: Floats | None = None, *, unless_close: bool = False
     ) -> None:
-        summary = self.summary
+        state = self.state
         step = scaling.sample_step(self.n_entries, self.settings.n_features)
-        parts = [scale_weights(cells[::step].copy(), step) for cells in summary.chunks()]
+        parts = [scale_weights(cells[::step].copy(), step) for cells in state.chunks()]
         sample = np.concatenate(parts if arriving is None else [*parts, arriving])
         metric = scaling.standard_metric(variance, features_of(sample))
         self.scale_basis = variance
@@ -251,8 +251,8 @@ class CFTree:
         threshold = self.threshold
         if threshold > self.settings.threshold:  # Carry it into the new units, as the entries go.
             was = now = 0.0
-            for cells in summary.chunks():
+            for cells in state.chunks():
                 was = max(was, features_of(cells).radius(self.metric).max(initial=0))
                 now = max(now, features_of(cells).radius(metric).max(initial=0))
             threshold = min(threshold * (now / was if was else 1), _LARGEST_THRESHOLD)
-        summary.measure_by(metric, max(float(threshold), self.settings.threshold))
+        state.measure_by(metric, max(float(threshold), self.settings.threshold))

@@ -8,10 +8,10 @@ import numpy as np
 from birchdb.arrays import Floats, Ints
 from birchdb.cf.cells import CHANGED, ID, cell_width
 from birchdb.compiled.threads import map_ranges
-from birchdb.tree import layout
-from birchdb.tree.layout import COUNT, DEAD, DIRTY, LEVEL, NEXT, NODE, PREV, USED, Arrays
+from birchdb.tree import page_arrays
+from birchdb.tree.errors import damage
+from birchdb.tree.page_arrays import COUNT, DEAD, DIRTY, LEVEL, NEXT, NODE, PREV, USED, Arrays
 from birchdb.tree.settings import TreeSettings
-from birchdb.tree.values import damage
 
 _VALUES_PER_COPY = 2**16
 _FIRST_FRAMES = 16
@@ -77,8 +77,8 @@ class Pages:
             self.frame_limit = max(
                 int(cache_bytes / (8 * self.stride * self.width)), _FEWEST_FRAMES
             )
-        self.head = np.zeros(layout.HEAD_FIELDS, np.int64)
-        self.head[[layout.NEXT_ENTRY_ID, layout.NEXT_NODE_ID]] = 1
+        self.head = np.zeros(page_arrays.HEAD_FIELDS, np.int64)
+        self.head[[page_arrays.NEXT_ENTRY_ID, page_arrays.NEXT_NODE_ID]] = 1
         self.gone_ids: list[Ints] = []
         self.gone_nodes: list[Ints] = []
         self.cells = np.empty((0, self.width))
@@ -101,33 +101,35 @@ class Pages:
 
     @property
     def is_all_cached(self) -> bool:
-        return bool(np.count_nonzero(self.nodes[:, COUNT]) >= self.head[layout.NODE_COUNT])
+        return bool(np.count_nonzero(self.nodes[:, COUNT]) >= self.head[page_arrays.NODE_COUNT])
 
     def _drop_cache(self) -> None:
         frames = max(len(self.cells) // self.stride, 1)
-        self.nodes = np.zeros((frames, layout.NODE_FIELDS), np.int64)
+        self.nodes = np.zeros((frames, page_arrays.NODE_FIELDS), np.int64)
         self.free = np.arange(frames)[::-1].copy()
-        self.head[layout.FREE_COUNT] = frames - 1
+        self.head[page_arrays.FREE_COUNT] = frames - 1
         self.frame_of = np.zeros(0, np.int64)
         self.cover_node_ids()
 
     def clear(self) -> None:
         """Empty the tree. Entry ids go on from where they were; node ids start again."""
-        self.head[[layout.ROOT, layout.HEIGHT, layout.LEAF_ENTRIES, layout.NODE_COUNT]] = 0
-        self.head[layout.NEXT_NODE_ID] = 1
+        self.head[
+            [page_arrays.ROOT, page_arrays.HEIGHT, page_arrays.LEAF_ENTRIES, page_arrays.NODE_COUNT]
+        ] = 0
+        self.head[page_arrays.NEXT_NODE_ID] = 1
         self.gone_ids, self.gone_nodes = [], []
         self._drop_cache()
         if self.source:
             self.source.clear()
 
     def cover_node_ids(self, extra: int = 0) -> None:
-        needed = int(self.head[layout.NEXT_NODE_ID]) + extra
+        needed = int(self.head[page_arrays.NEXT_NODE_ID]) + extra
         if needed > len(self.frame_of):
             self.frame_of = grown(self.frame_of, needed + needed // 4 + _FIRST_FRAMES)
 
     def take_entry_ids(self, count: int) -> Ints:
-        self.head[layout.NEXT_ENTRY_ID] += count
-        return np.arange(-count, 0) + self.head[layout.NEXT_ENTRY_ID]
+        self.head[page_arrays.NEXT_ENTRY_ID] += count
+        return np.arange(-count, 0) + self.head[page_arrays.NEXT_ENTRY_ID]
 
     def retire(self, ids: Ints) -> None:
         """Note cells that no longer exist, so that their rows go."""
@@ -153,7 +155,7 @@ class Pages:
 
     def load(self, node_ids: Ints, level: int | None = None) -> Ints:
         """The frames of these pages. Pages from earlier loads may be evicted."""
-        self.head[layout.CLOCK] += 1
+        self.head[page_arrays.CLOCK] += 1
         frames = self.fetch(node_ids)
         levels = self.nodes[frames, LEVEL]
         wrong = levels == DEAD if level is None else levels != level
@@ -164,7 +166,7 @@ class Pages:
     def fetch(self, node_ids: Ints, *, if_stored: bool = False) -> Ints:
         """Like `load`, but every page used since the clock last moved stays."""
         frames = self.frame_of[node_ids]
-        self.nodes[frames, USED] = self.head[layout.CLOCK]
+        self.nodes[frames, USED] = self.head[page_arrays.CLOCK]
         if frames.all():
             return frames
         if self.source:
@@ -178,20 +180,20 @@ class Pages:
         """Take in new pages, whose entries are `cells[members]`."""
         self.cover_node_ids()
         nodes[:, DIRTY] = 1
-        self.head[layout.NODE_COUNT] += len(nodes)
+        self.head[page_arrays.NODE_COUNT] += len(nodes)
         cells[:, CHANGED] = 1
         ends = np.cumsum(nodes[:, COUNT])
         for group in self.in_groups(len(nodes)):
-            self.head[layout.CLOCK] += 1
+            self.head[page_arrays.CLOCK] += 1
             first = ends[group][0] - nodes[group.start, COUNT]
             self._place(nodes[group], cells, members[first : ends[group][-1]])
 
     def _place(self, nodes: Ints, cells: Floats, members: Ints) -> None:
         self.make_room(len(nodes))
-        self.head[layout.FREE_COUNT] -= len(nodes)
-        frames = self.free[self.head[layout.FREE_COUNT] :][: len(nodes)][::-1].copy()
+        self.head[page_arrays.FREE_COUNT] -= len(nodes)
+        frames = self.free[self.head[page_arrays.FREE_COUNT] :][: len(nodes)][::-1].copy()
         self.nodes[frames] = nodes
-        self.nodes[frames, USED] = self.head[layout.CLOCK]
+        self.nodes[frames, USED] = self.head[page_arrays.CLOCK]
         self.frame_of[nodes[:, NODE]] = frames
         copy_rows(cells, members, self.cells, self.rows_of(frames))
 
@@ -199,7 +201,7 @@ class Pages:
         """Take pages out of the tree. The caller sees to their entries and their parents'."""
         frames = self.frame_of[node_ids]
         self.release(frames[frames > 0])
-        self.head[layout.NODE_COUNT] -= len(node_ids)
+        self.head[page_arrays.NODE_COUNT] -= len(node_ids)
         if self.source:
             self.gone_nodes.append(node_ids)
 
@@ -214,14 +216,14 @@ class Pages:
         if (lack := self._lack(count)) > 0:
             self.flush()
             used = self.nodes[:, USED]
-            idle = np.flatnonzero((self.nodes[:, NODE] > 0) & (used < self.head[layout.CLOCK]))
+            idle = np.flatnonzero((self.nodes[:, NODE] > 0) & (used < self.head[page_arrays.CLOCK]))
             oldest = idle[np.argsort(used[idle], kind="stable")]
             self.release(oldest[: max(lack, len(self.nodes) // 4)])
         if (lack := self._lack(count)) > 0:  # One step needs more pages than the cache holds.
             self._grow(len(self.nodes) + lack)
 
     def _lack(self, count: int) -> int:
-        return count - int(self.head[layout.FREE_COUNT])
+        return count - int(self.head[page_arrays.FREE_COUNT])
 
     def _grow(self, frames: int) -> None:
         added = np.arange(frames - 1, len(self.nodes) - 1, -1)
@@ -231,8 +233,8 @@ class Pages:
         self._push_free(added)
 
     def _push_free(self, frames: Ints) -> None:
-        self.free[self.head[layout.FREE_COUNT] :][: len(frames)] = frames
-        self.head[layout.FREE_COUNT] += len(frames)
+        self.free[self.head[page_arrays.FREE_COUNT] :][: len(frames)] = frames
+        self.head[page_arrays.FREE_COUNT] += len(frames)
 
     def release(self, frames: Ints) -> None:
         """Evict pages that have nothing to write."""
@@ -282,10 +284,10 @@ class Pages:
 
     def levels(self) -> list[Ints]:
         """Each level's node ids, leaves first, with siblings side by side."""
-        if not self.head[layout.ROOT]:
+        if not self.head[page_arrays.ROOT]:
             return [np.zeros(0, np.int64)]
-        levels = [self.head[[layout.ROOT]]]
-        for level in range(self.head[layout.HEIGHT] - 1, 0, -1):
+        levels = [self.head[[page_arrays.ROOT]]]
+        for level in range(self.head[page_arrays.HEIGHT] - 1, 0, -1):
             parts = []
             for group in self.in_groups(len(levels[0])):
                 rows = self.rows_of(self.load(levels[0][group], level))

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 from unittest.mock import patch
 
-from birchdb.store import sqlite_backend
+from birchdb.store.db import sqlite_backend
 
 
 @dataclass

@@ -6,9 +6,9 @@ from contextlib import contextmanager
 import pytest
 
 import birchdb
-from birchdb.jobs.open_tree import Writer
+from birchdb.handle.open_tree import Writer
 from birchdb.store import marks
-from birchdb.store.page_source import StoredPages
+from birchdb.store.pages.source import StoredPages
 from tests.durability.scenarios import SCENARIOS, SMALL, TREE, blobs
 from tests.durability.sites import open_site
 from tests.durability.taps import tapped

@@ -11,8 +11,8 @@ import pytest
 from sqlalchemy import StaticPool, create_engine, event, make_url, text
 
 import birchdb
-from birchdb.store.addresses import parse_address
-from birchdb.store.transaction import quote
+from birchdb.store.db.addresses import parse_address
+from birchdb.store.db.transaction import quote
 from tests.durability.processes import Child, command, require_refusal
 from tests.durability.scenarios import TREE, blobs, write_csv
 from tests.durability.trials import require_totals

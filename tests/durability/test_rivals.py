@@ -10,8 +10,8 @@ import numpy as np
 import pytest
 
 import birchdb
-from birchdb.store import sqlite_backend
-from birchdb.store.lock_file import Turn
+from birchdb.store.db import sqlite_backend
+from birchdb.store.db.lock_file import Turn
 from tests.durability import rivals
 from tests.durability.processes import Child, wait_until
 from tests.durability.scenarios import SMALL, TREE, blobs, fill_table, write_csv

@@ -11,7 +11,7 @@ import pytest
 
 import birchdb
 from birchdb.cli import main
-from birchdb.jobs.open_tree import Writer
+from birchdb.handle.open_tree import Writer
 from tests.durability.processes import Child, wait_until
 from tests.durability.scenarios import SMALL, TREE, blobs, write_csv
 from tests.durability.taps import tapped

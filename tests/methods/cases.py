@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from birchdb.methods.interface import Request, Summary
-from birchdb.methods.nearest import nearest
+from birchdb.methods.interface import Entries, Request
 from birchdb.methods.registry import find_method
+from birchdb.methods.shared.nearest import nearest
 
 P = [(0, 2), (0, 0), (1.5, 0), (5, 0), (5, 2)]
 FIVE = [(10, 5), (20, 20), (30, 10), (30, 15), (5, 10)]
@@ -13,7 +13,7 @@ FIVE = [(10, 5), (20, 20), (30, 10), (30, 15), (5, 10)]
 def points(rows, weights=None):
     count = len(rows)
     weights = np.ones(count) if weights is None else np.array(weights, float)
-    return Summary(weights, np.array(rows, float), np.zeros(count))
+    return Entries(weights, np.array(rows, float), np.zeros(count))
 
 
 def run(method, summary, **options):

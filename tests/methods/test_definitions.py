@@ -7,7 +7,7 @@ import pytest
 from scipy.spatial.distance import cdist
 
 from birchdb.errors import InvalidValueError
-from birchdb.methods.cure_merges import Growth
+from birchdb.methods.cure.merges import Growth
 from birchdb.methods.leader import one_pass
 from tests.methods.cases import P, groups, points, run
 

@@ -8,7 +8,7 @@ import pytest
 from sklearn.metrics import adjusted_rand_score
 
 from birchdb.errors import InvalidValueError
-from birchdb.methods.interface import Summary
+from birchdb.methods.interface import Entries
 from birchdb.methods.registry import METHOD_NAMES, find_method
 from tests.methods.cases import P, points, predict, run
 
@@ -38,7 +38,7 @@ def assert_sound(partition, summary, k):
 def test_finds_weighted_blobs_and_labels_new_rows(name, width):
     rows, truth = blobs(800, width)
     weights = np.random.default_rng(1).uniform(0.2, 3, 400)
-    summary = Summary(weights, rows[:400], weights * 0.01)
+    summary = Entries(weights, rows[:400], weights * 0.01)
     partition = run(name, summary, k=4)
     assert_sound(partition, summary, 4)
     labels, flagged = predict(partition, rows)

@@ -6,11 +6,11 @@ import pytest
 from scipy.spatial.distance import cdist
 
 from birchdb.errors import InvalidValueError
-from birchdb.methods.interface import Request, Summary
-from birchdb.methods.kmeans import cluster
-from birchdb.methods.kmeans_lloyd import Solution
-from birchdb.methods.kmeans_search import improve
-from birchdb.methods.quality import measure
+from birchdb.methods.interface import Entries, Request
+from birchdb.methods.kmeans.lloyd import Solution
+from birchdb.methods.kmeans.method import cluster
+from birchdb.methods.kmeans.search import improve
+from birchdb.methods.shared.quality import measure
 from tests.methods.blobs import GRID, around, reference_kmeans, same_partition
 from tests.methods.cases import P, groups, points
 
@@ -95,7 +95,7 @@ def test_awkward_summaries_give_sound_partitions():
         kinds = [random.integers(0, 3, shape), random.standard_cauchy(shape) ** 3, np.zeros(shape)]
         rows = kinds[trial % 3] * random.choice([1, 1e80, 1e-200])
         weights = 10 ** (random.uniform(-30, 30, len(rows)) * random.integers(2))
-        summary = Summary(weights, rows, weights * rows.var() * random.integers(2))
+        summary = Entries(weights, rows, weights * rows.var() * random.integers(2))
         k = int(random.integers(len(np.unique(rows, axis=0)) + 1)) or None
         warm = random.normal(size=(random.integers(4), shape[1]))
         partition = cluster(summary, Request(k=k, warm_centers=warm))

@@ -6,8 +6,8 @@ from scipy.cluster import hierarchy as scipy_hierarchy
 from sklearn.metrics import adjusted_rand_score
 
 from birchdb.errors import CorruptionError, InvalidValueError
-from birchdb.methods.hierarchy import cut
-from birchdb.methods.interface import Request, Summary
+from birchdb.methods.hierarchy.cuts import cut
+from birchdb.methods.interface import Entries, Request
 from tests.methods.cases import FIVE, P, groups, points, run
 
 LINKAGES = ["single", "complete", "average", "centroid", "ward"]
@@ -90,7 +90,7 @@ def test_a_weight_acts_like_equal_points(name, width):
 
 def test_average_starts_from_the_distance_between_the_entries_rows():
     left, right = np.random.default_rng(0).normal(size=(2, 9, 3))
-    summary = Summary(
+    summary = Entries(
         np.array([9.0, 9.0]),
         np.array([left.mean(axis=0), right.mean(axis=0)]),
         np.array([left.var(axis=0).sum(), right.var(axis=0).sum()]) * 9,

@@ -5,8 +5,8 @@ import pytest
 from scipy.spatial.distance import cdist
 
 from birchdb.errors import InvalidValueError
-from birchdb.methods.nearest import nearest, search
-from birchdb.methods.sums import sums_by_cluster
+from birchdb.methods.shared.nearest import nearest, search
+from birchdb.methods.shared.sums import sums_by_cluster
 
 
 @pytest.mark.parametrize("dtype", [np.float64, np.float32])

@@ -2,9 +2,9 @@ import numpy as np
 import pytest
 from scipy.spatial.distance import cdist
 
-from birchdb.methods.interface import Request, Summary
-from birchdb.methods.kmeans import cluster
-from birchdb.methods.outliers import build_partition, find_outliers
+from birchdb.methods.interface import Entries, Request
+from birchdb.methods.kmeans.method import cluster
+from birchdb.methods.shared.outliers import build_partition, find_outliers
 from tests.methods.blobs import GRID, around, same_partition
 from tests.methods.cases import points, predict
 
@@ -69,7 +69,7 @@ def test_a_tiny_cluster_borrows_the_others_spread():
 
 
 def test_rows_hidden_in_one_entry_are_not_flagged():
-    summary = Summary(np.array([1e4, 1e4]), np.array([[0.0], [100.0]]), np.array([1e4, 1e4]))
+    summary = Entries(np.array([1e4, 1e4]), np.array([[0.0], [100.0]]), np.array([1e4, 1e4]))
     rows = np.random.default_rng(0).normal(size=(5000, 1))
     assert predict(cluster(summary, Request(k=2)), rows)[1].mean() < 0.002
 

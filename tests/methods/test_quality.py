@@ -2,15 +2,15 @@ import numpy as np
 import pytest
 from scipy.spatial.distance import cdist, pdist
 
-from birchdb.methods.interface import Partition
-from birchdb.methods.quality import measure
-from birchdb.methods.sums import merge_entries
+from birchdb.methods.interface import Clustering
+from birchdb.methods.shared.quality import measure
+from birchdb.methods.shared.sums import merge_entries
 from tests.methods.cases import points
 
 
 def quality(summary, labels, is_outlier=False):
     labels = np.array(labels)
-    return measure(summary, Partition(labels, np.broadcast_to(is_outlier, len(labels)), None))
+    return measure(summary, Clustering(labels, np.broadcast_to(is_outlier, len(labels)), None))
 
 
 def test_the_figures_follow_their_definitions():

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from birchdb.errors import InvalidValueError
-from birchdb.methods.rock import MAX_SAMPLE, Itemsets, assign, rock
+from birchdb.methods.rock.method import MAX_SAMPLE, Itemsets, assign, rock
 
 
 def coded(rows):

@@ -1,6 +1,6 @@
 import pytest
 
-from birchdb.sources import delimited, json_lines
+from birchdb.sources.text import delimited, json_lines
 
 
 @pytest.fixture

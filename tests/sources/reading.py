@@ -2,7 +2,7 @@ import numpy as np
 
 from birchdb.sources.columns import choose_columns
 from birchdb.sources.interface import Selection
-from birchdb.sources.opening import ReadOptions, open_source
+from birchdb.sources.open import ReadOptions, open_source
 
 
 def saved(folder, content, name="data.csv"):

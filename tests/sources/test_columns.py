@@ -5,7 +5,7 @@ from birchdb.errors import SourceError
 from birchdb.limits import MAX_COLUMN_NAME_LENGTH, MAX_FEATURES
 from birchdb.sources.columns import choose_columns, is_identifier_name, match_columns
 from birchdb.sources.interface import Column
-from birchdb.sources.opening import open_source
+from birchdb.sources.open import open_source
 
 COLUMNS = [
     Column("code", "integer", role="primary key"),

@@ -13,7 +13,7 @@ import pytest
 from birchdb.errors import InvalidValueError, SourceError
 from birchdb.limits import MAX_LINE_BYTES
 from birchdb.sources.interface import Selection
-from birchdb.sources.opening import ReadOptions, open_source
+from birchdb.sources.open import ReadOptions, open_source
 from tests.sources.reading import kinds, read, read_keys, read_text, saved
 
 CLEAN = "name,größe,spend\nZoë,25,1200.5\nBob,61,-3.25\nAnn,33,\nDee,47,8\n"

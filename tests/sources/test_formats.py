@@ -13,7 +13,7 @@ import pytest
 
 from birchdb.errors import SourceError
 from birchdb.sources.interface import Column
-from birchdb.sources.opening import as_matrix, open_source
+from birchdb.sources.open import as_matrix, open_source
 from tests.sources.reading import kinds, read, read_keys, read_text, saved
 
 

@@ -13,7 +13,7 @@ PRELUDE = """
 import sys
 from birchdb.sources.columns import choose_columns
 from birchdb.sources.interface import Selection
-from birchdb.sources.opening import open_source
+from birchdb.sources.open import open_source
 
 def count(source):
     source = open_source(source)

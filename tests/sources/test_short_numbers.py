@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 from birchdb.errors import SourceError
-from birchdb.sources import delimited
 from birchdb.sources.short_numbers import short_numbers
+from birchdb.sources.text import delimited
 from tests.sources.reading import read, saved
 
 

@@ -5,10 +5,11 @@ from alembic.migration import MigrationContext
 from sqlalchemy import BigInteger, Column, MetaData, Table
 
 from birchdb.errors import StorageError
-from birchdb.store import bulk, migrate
-from birchdb.store.connection import Store
-from birchdb.store.page_tables import VECTOR
-from birchdb.store.schema import metadata
+from birchdb.store.db import bulk
+from birchdb.store.db.connection import Store
+from birchdb.store.schema import migrate
+from birchdb.store.schema.page_tables import VECTOR
+from birchdb.store.schema.tables import metadata
 
 
 @pytest.fixture

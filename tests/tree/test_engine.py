@@ -8,11 +8,11 @@ import pytest
 from birchdb.cf.cells import ID
 from birchdb.cf.features import Features
 from birchdb.errors import InvalidValueError
-from birchdb.tree import layout
+from birchdb.tree import page_arrays
 from birchdb.tree.condensing import condensed
 from birchdb.tree.engine import CFTree
+from birchdb.tree.errors import BadValueAt
 from birchdb.tree.settings import ABSORPTIONS, DISTANCES, TreeSettings, capacities_for_page
-from birchdb.tree.values import BadValueAt
 from tests.tree.stored import assert_holds, assert_same_bits, blobs
 from tests.tree.textbook import Textbook
 
@@ -28,9 +28,9 @@ def shape_of(tree, holders):
     def shape(cell_id):
         if cell_id > 0:
             return frozenset(np.flatnonzero(np.array(holders) == cell_id).tolist())
-        return frozenset(shape(int(i)) for i in tree.summary.pages.page(-cell_id)[:, ID])
+        return frozenset(shape(int(i)) for i in tree.state.pages.page(-cell_id)[:, ID])
 
-    return shape(-tree.summary.pages.head[layout.ROOT])
+    return shape(-tree.state.pages.head[page_arrays.ROOT])
 
 
 @pytest.mark.parametrize("absorb", ABSORPTIONS)
@@ -179,7 +179,7 @@ def test_noise_uses_most_of_the_budget_and_every_entry_is_within_the_threshold()
 
 def test_a_rebuild_fills_its_pages_in_many_dimensions():
     tree = tree_of(np.random.default_rng(0).standard_normal((1400, 2000)), max_entries=1000)
-    assert tree.summary.pages.head[layout.NODE_COUNT] < tree.n_entries / 14
+    assert tree.state.pages.head[page_arrays.NODE_COUNT] < tree.n_entries / 14
 
 
 def test_float32_rows_give_the_tree_of_their_float64_values_and_are_left_alone():
@@ -233,16 +233,16 @@ def test_set_aside_entries_are_few_counted_and_retried(option):
     tree, most = CFTree(TreeSettings(2, max_entries=400, **{option: True})), 0
     for batch in np.split(points, 200):
         tree.insert(batch)
-        most = max(most, len(tree.summary.aside))
+        most = max(most, len(tree.state.aside))
         assert tree.n_entries <= 400
     assert 0 < most <= 20
     assert_holds(tree.total(), points)
-    while not len(tree.summary.aside):
+    while not len(tree.state.aside):
         tree.insert(np.random.default_rng(int(tree.n)).uniform(-900, 900, (1, 2)))
-    waiting, n = len(tree.summary.aside), tree.n
-    tree.summary.measure_by(tree.metric, 1e4)
+    waiting, n = len(tree.state.aside), tree.n
+    tree.state.measure_by(tree.metric, 1e4)
     assert tree.retry_outliers() == waiting
-    assert (len(tree.summary.aside), tree.n) == (0, n)
+    assert (len(tree.state.aside), tree.n) == (0, n)
 
 
 def test_condensing_a_copy_says_where_each_cf_went():

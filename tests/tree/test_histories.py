@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from birchdb.cf.features import Features
-from birchdb.tree import rebuilding
 from birchdb.tree.engine import CFTree
+from birchdb.tree.rebuild import rebuilding
 from birchdb.tree.settings import ABSORPTIONS, DISTANCES, TreeSettings
 from tests.tree.stored import StoredTree, assert_holds, assert_same_bits, blobs
 

@@ -4,7 +4,7 @@ import pytest
 from birchdb.cf.cells import cells_of_points, features_of
 from birchdb.errors import InvalidValueError
 from birchdb.tree.engine import CFTree
-from birchdb.tree.forgetting import _closest
+from birchdb.tree.remove.forgetting import _closest
 from birchdb.tree.settings import TreeSettings
 from tests.tree.stored import assert_holds, assert_same_bits, blobs
 from tests.tree.test_histories import remove
@@ -77,7 +77,7 @@ def test_the_search_for_holders_and_neighbours_agrees_with_brute_force():
     points, random = blobs(20_000, 3), np.random.default_rng(0)
     tree = CFTree(TreeSettings(3, 2500))
     tree.insert(points)
-    entries, rule = np.concatenate(list(tree.summary.chunks())), tree.summary.rule
+    entries, rule = np.concatenate(list(tree.state.chunks())), tree.state.rule
     features = features_of(entries)
     rows, weights = points[:400] + random.normal(0, 0.1, (400, 3)), random.uniform(0.5, 2, 400)
     squares = (rows[:, None] - features.mean) ** 2

@@ -16,7 +16,7 @@ def standard_tree(*batches, max_entries=200):
 def test_the_scale_follows_the_data_with_few_rebuilds_and_freezes_exactly():
     points = blobs(4000) * [1, 1e4]
     tree = standard_tree(*np.split(points, 40), max_entries=None)
-    assert tree.summary.rebuilds <= 3
+    assert tree.state.rebuilds <= 3
     tree.freeze_scale()
     np.testing.assert_allclose(tree.metric, 1 / points.var(axis=0))
     tree.insert(points * 100)

@@ -1,0 +1,1 @@
+"""Sources without a key, which are known by their rows."""

@@ -1,0 +1,1 @@
+"""Tables that are read along a column that only rises."""

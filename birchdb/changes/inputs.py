@@ -1,0 +1,261 @@
+"""Where a job's rows come from: a file, standard input, something in memory, or a table."""
+
+from __future__ import annotations
+
+import os
+import shutil
+import sys
+import tempfile
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+from birchdb.changes.file_digests import file_digests
+from birchdb.errors import InvalidValueError, SourceError
+from birchdb.handle.open_tree import OpenTree
+from birchdb.limits import MAX_LINE_BYTES
+from birchdb.options import IngestOptions, ReadingOptions
+from birchdb.sources.interface import Source
+from birchdb.store.db.connection import Store
+from birchdb.store.marks import Content
+from birchdb.store.source_tables import table_name
+
+_FOR_EVERY_SOURCE: tuple[str, ...] = ("missing", "max_missing", "batch_size")
+_FOR_ONE_SOURCE = ("mode", "cursor", "lookback")
+
+
+@dataclass
+class Input:
+    name: str  # Marks and labels go by this, so a file's is its absolute path.
+    data: Any = None  # A path, or something in memory.
+    options: dict[str, Any] = field(default_factory=dict)
+    table: str | None = None
+    store: Store | None = None  # The table's database.
+    is_stream: bool = False
+    address: dict[str, Any] | None = None  # What finds it again; None if nothing can.
+    _status: tuple[int, ...] = ()  # The file's size, time and inode when it was first looked at.
+    _n_bytes: int = 0  # How much of it this job reads.
+    _digests: dict[int, str] = field(default_factory=dict)  # Of its first bytes.
+    _is_lines: bool = False
+
+    @property
+    def path(self) -> str | None:
+        is_file = isinstance(self.data, str) and (self._status or os.path.isfile(self.data))
+        return self.data if is_file else None
+
+    @property
+    def file_print(self) -> tuple[int, str] | tuple[None, None]:
+        """A file's length and digest. What is appended to it from here on is not read."""
+        if self.path is None:
+            return None, None
+        if not self._status:
+            self.look_again()
+        return self._n_bytes, self._digests_at([self._n_bytes])[self._n_bytes]
+
+    def settled_print(self) -> tuple[int, str] | tuple[None, None]:
+        """The same, once the file has been parsed."""
+        self.require_unchanged()
+        return self.file_print
+
+    def look_again(self) -> None:
+        if self.path and self.has_changed():
+            self._status, self._digests = self._status_now(), {}
+            self._n_bytes = self._status[0]
+            self._digests_at([self._n_bytes])
+
+    def has_changed(self) -> bool:
+        return self.path is not None and self._status_now() != self._status
+
+    def require_unchanged(self) -> None:
+        """Growth is no change."""
+        if self._status and self.has_changed() and self._hashed(self._digests) != self._digests:
+            raise SourceError(f"{self.name} changed while it was being read; run again")
+
+    def begins_with(self, content: Content) -> bool:
+        return self.longest_beginning([content]) is not None
+
+    def longest_beginning(self, contents: Iterable[Content]) -> Content | None:
+        """Of the contents whose bytes are this file's first."""
+        size = self.file_print[0] or 0
+        sized = [(each.n_bytes, each) for each in contents if each.n_bytes and each.n_bytes <= size]
+        digests = self._digests_at([n_bytes for n_bytes, _ in sized])
+        matches = (each for n_bytes, each in sized if digests[n_bytes] == each.bytes_digest)
+        return max(matches, key=lambda content: content.n_rows, default=None)
+
+    def ends_mid_line(self) -> bool:
+        """Whether this is a text file whose last line may still be being written."""
+        return self._is_lines and not self.is_stream and self._last_bytes(1) != b"\n"
+
+    @contextmanager
+    def without_last_line(self) -> Iterator[None]:
+        """For the rest of the job, unless the block fails."""
+        whole, ending = self._n_bytes, self._last_bytes(MAX_LINE_BYTES)
+        self._n_bytes -= len(ending) - ending.rfind(b"\n") - 1
+        try:
+            self._digests_at([self._n_bytes])
+            yield
+        except BaseException:
+            self._n_bytes = whole
+            raise
+
+    @contextmanager
+    def opened(self, *, baskets: bool, after: Content | None = None) -> Iterator[Source]:
+        """A table is read on one snapshot, which must end before the job writes.
+
+        `after` is what a text file begins with; then only the lines that follow are read.
+        """
+        if self.store and self.table:
+            from birchdb.sources.table import TableSource
+
+            with self.store.read() as tx:
+                yield TableSource(tx, self.table, self.store.address, baskets=baskets)
+            return
+        from birchdb.sources.open import ReadOptions, is_plain_text, open_source
+
+        options = ReadOptions(
+            **self.options,
+            baskets=baskets,
+            start=(after and after.n_bytes) or 0,
+            stop=self._n_bytes if self._status else None,
+        )
+        name = self.name if self.is_stream else None
+        if self.path:
+            self._is_lines = is_plain_text(self.path, options, name or self.path)
+        if after and not self._is_lines:
+            raise SourceError(f"{self.name} can only be read from its start")
+        yield open_source(self.data, options, name=name)
+
+    def _status_now(self) -> tuple[int, ...]:
+        with self._explained():
+            status = os.stat(self.data)
+        return status.st_size, status.st_mtime_ns, status.st_ino
+
+    def _digests_at(self, lengths: list[int]) -> dict[int, str]:
+        if unknown := set(lengths) - self._digests.keys():
+            self._digests |= self._hashed(unknown)
+        return self._digests
+
+    def _hashed(self, lengths: Iterable[int]) -> dict[int, str]:
+        """The same bytes are other rows under other options, such as another sheet."""
+        salt = "".join(map(repr, sorted(self.options.items()))).encode()
+        with self._explained():
+            return file_digests(self.data, lengths, salt)
+
+    def _last_bytes(self, count: int) -> bytes:
+        with self._explained(), open(self.data, "rb") as file:
+            file.seek(max(self._n_bytes - count, 0))
+            return file.read(min(count, self._n_bytes))
+
+    @contextmanager
+    def _explained(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise SourceError(f"cannot read {self.name}: {error.strerror}") from error
+
+
+@contextmanager
+def resolved(tree: OpenTree, source: Any, options: ReadingOptions) -> Iterator[Input | None]:
+    """The source that was given, or else the stored one, or else None."""
+    stored = tree.record.source.get("address") or {}
+    if source is not None and options.table:
+        raise InvalidValueError("give a file or a table, not both")
+    if source is None and not options.table:
+        source, options = stored.get("path"), options.over(stored)
+    with ExitStack() as stack:
+        if options.table:
+            yield _table(tree.store, options, stack)
+        elif options.source_db is not None:
+            raise InvalidValueError("source_db needs a table to read from it")
+        elif source is None:
+            yield None
+        elif isinstance(source, str) and source == "-":
+            yield _stream("standard input", sys.stdin.buffer, options, stack)
+        elif hasattr(source, "read") and not hasattr(source, "shape"):
+            yield _stream("stream", getattr(source, "buffer", source), options, stack)
+        elif isinstance(source, str | os.PathLike):
+            yield _file(os.fspath(source), options, stored)
+        else:
+            yield Input("frame" if hasattr(source, "columns") else "array", source, options.given())
+
+
+def with_stored(tree: OpenTree, found: Input, given: IngestOptions) -> IngestOptions:
+    """Rules for missing values carry over to any source; the mode and cursor only to their own.
+
+    An upsert carries over too, or another spelling of its source would begin to delete.
+    """
+    stored = tree.record.source
+    same_source = found.address is not None and stored.get("name") == found.name
+    names = _FOR_EVERY_SOURCE + (_FOR_ONE_SOURCE if same_source else ())
+    names += ("mode",) if stored.get("mode") == "upsert" else ()
+    return given.over({name: stored[name] for name in names if name in stored})
+
+
+def source_to_store(
+    stored: dict[str, Any], found: Input, options: IngestOptions, means: list[float] | None
+) -> dict[str, Any]:
+    """Overrides of a guard, such as max_delete, are not kept: they are meant for one run."""
+    names = _FOR_EVERY_SOURCE
+    if found.address:
+        names += _FOR_ONE_SOURCE
+        stored = {name: stored[name] for name in stored if name not in names}
+        stored |= {"name": found.name, "address": found.address}
+    kept = {name: value for name, value in options.given().items() if name in names}
+    return {**stored, **kept, "means": stored.get("means") or means}
+
+
+def require(found: Input | None, tree: OpenTree) -> Input:
+    if found is None:
+        raise InvalidValueError(
+            f"tree {tree.record.name!r} has no stored source; give a file, - or --table"
+        )
+    return found
+
+
+def _file(typed: str, options: ReadingOptions, stored: dict[str, Any]) -> Input:
+    if "://" in typed:
+        raise SourceError("a source is a local file; for another database, use --source-db")
+    path = os.path.abspath(os.path.expanduser(typed))
+    if not os.path.exists(path):
+        raise SourceError(f"there is no file {typed}")
+    given = (options.over(stored) if stored.get("path") == path else options).given()
+    name = path.encode(errors="backslashreplace").decode()
+    if "sheet" in given:
+        name += f" [{given['sheet']}]"
+    return Input(name, path, given, address={"path": path, **given})
+
+
+def _stream(name: str, stream: Any, options: ReadingOptions, stack: ExitStack) -> Input:
+    # A file without a name does not outlive a kill, but not every system can open one again.
+    is_nameless = os.path.isdir("/proc/self/fd")
+    create: Any = tempfile.TemporaryFile if is_nameless else tempfile.NamedTemporaryFile
+    try:
+        copy = stack.enter_context(create(prefix="birchdb-"))
+        shutil.copyfileobj(stream, copy)
+        copy.flush()
+    except (OSError, TypeError) as error:
+        raise SourceError(
+            f"cannot copy the bytes of {name} to a temporary file: {error}"
+        ) from error
+    path = f"/proc/self/fd/{copy.fileno()}" if is_nameless else copy.name
+    return Input(name, path, options.given(), is_stream=True)
+
+
+def _table(home: Store, options: ReadingOptions, stack: ExitStack) -> Input:
+    if unused := options.given().keys() - {"table", "source_db"}:
+        raise InvalidValueError(f"{min(unused)} is for files, not for tables")
+    store, address = home, dict[str, Any]()
+    if options.source_db is not None:
+        other = Store(options.source_db, home.lock_timeout)
+        stack.callback(other.close)
+        if other.address != home.address:
+            store, address["source_db"] = other, other.address
+    with store.read() as tx:  # Its own name, so that another spelling is not another source.
+        address["table"] = table_name(tx, str(options.table), store.address)
+    return Input(table_label(address), table=address["table"], store=store, address=address)
+
+
+def table_label(address: dict[str, Any]) -> str:
+    elsewhere = f" in {address['source_db']}" if "source_db" in address else ""
+    return f"table {address['table']}{elsewhere}"

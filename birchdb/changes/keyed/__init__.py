@@ -1,0 +1,1 @@
+"""Sources whose rows are known by a key."""

@@ -1,0 +1,1 @@
+"""A tree in use: its record, its transactions and its jobs."""

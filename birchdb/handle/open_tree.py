@@ -1,0 +1,269 @@
+"""A tree in use: its record, its page cache, and the transactions that read and change it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from birchdb import clock
+from birchdb.errors import ConflictError, InvalidValueError, NotFoundError
+from birchdb.handle.tree_options import require_agreement
+from birchdb.store import catalog
+from birchdb.store.catalog import TreeRecord
+from birchdb.store.db.connection import Duty, Store
+from birchdb.store.db.lock_file import Turn
+from birchdb.store.db.transaction import Transaction
+from birchdb.store.labels import LabelStore
+from birchdb.store.layout import Layout
+from birchdb.store.pages import page_reads
+from birchdb.store.runs import RunRecord, RunStore
+from birchdb.store.schema import migrate
+from birchdb.tree.settings import TreeSettings
+
+if TYPE_CHECKING:
+    from birchdb.arrays import Ints
+    from birchdb.cf.features import Features
+    from birchdb.store.pages.pager import Pager
+    from birchdb.store.rows import RowStore
+
+# Ageing rewrites every entry, so a write leaves it until this part of a half-life has passed.
+_AGEING_STEP = 0.001
+
+
+class Access:
+    """One transaction on one tree."""
+
+    def __init__(self, tx: Transaction, record: TreeRecord) -> None:
+        self.tx = tx
+        self.record = record
+        self.tree_id = record.tree_id
+
+    @property
+    def runs(self) -> RunStore:
+        return RunStore(self.tx, self.tree_id)
+
+    @property
+    def labels(self) -> LabelStore:
+        return LabelStore(self.tx, self.tree_id, self.record.shape)
+
+    @property
+    def rows(self) -> RowStore:
+        from birchdb.store.rows import RowStore
+
+        return RowStore(self.tx, self.tree_id, self.record.shape)
+
+    def size(self) -> Size:
+        """The summary's version, weight and number of entries, for every kind of tree."""
+        if self.record.layout and self.record.layout.is_numeric:
+            head = page_reads.read_head(self.tx, self.tree_id)
+            return Size(head.version, head.n, head.n_entries + head.n_set_aside)
+        return Size(*(self.record.sample.get(name, 0) for name in Size._fields))
+
+    def require_rows(self) -> Size:
+        size = self.size()
+        if not size.n_entries:
+            raise InvalidValueError(f"tree {self.record.name!r} has no rows; ingest some first")
+        return size
+
+    def published_run(self) -> RunRecord:
+        if self.record.run_id is None:
+            raise NotFoundError(f"tree {self.record.name!r} has no clusters yet; cluster it first")
+        return self.runs.record(self.record.run_id)
+
+
+class Size(NamedTuple):
+    version: int
+    n: float
+    n_entries: int
+
+
+class Writer(Access):
+    """A transaction that holds the tree's writer lock."""
+
+    def __init__(
+        self, tx: Transaction, record: TreeRecord, pager: Pager | None, cache_mb: float
+    ) -> None:
+        super().__init__(tx, record)
+        self.pager = pager
+        self._cache_mb = cache_mb
+
+    def amend(self, **changes: Any) -> None:
+        self.record = catalog.amend(self.tx, self.record, **changes)
+
+    def adopt(self, layout: Layout, settings: TreeSettings, options: dict[str, Any]) -> None:
+        """Fix the columns and settings, unless the tree has these already."""
+        if self.record.layout is None:
+            self.record = catalog.set_layout(self.tx, self.record, layout, settings)
+            self.amend(options={**self.record.options, **options})
+            if layout.is_numeric:
+                page_reads.create_head(self.tx, self.tree_id, settings)
+        elif (self.record.layout, self.record.settings) != (layout, settings):
+            raise ConflictError(
+                f"another job has just given tree {self.record.name!r} other columns or options; "
+                "run again to use them"
+            )
+
+    @contextmanager
+    def summary(self, ageing_step: float = _AGEING_STEP) -> Iterator[Any]:
+        """The CFTree, aged up to now, or a categorical tree's Sample. Leaving writes it back."""
+        record = self.record
+        if not record.shape.is_numeric:
+            from birchdb.store.samples import Sample
+
+            assert record.settings
+            sample = Sample(self.tx, self.tree_id, record.settings.max_entries, record.sample)
+            yield sample
+            self.amend(sample=sample.state)
+            return
+        if self.pager is None:
+            from birchdb.store.pages.pager import Pager
+
+            assert record.settings
+            self.pager = Pager(record.tree_id, record.settings, self._cache_mb)
+        with self.pager.writing(self.tx) as engine:
+            now = clock.now().timestamp()
+            if (elapsed := half_lives_due(record, now)) > ageing_step:
+                engine.age(0.5**elapsed)
+                self.amend(aged_at=now)
+            yield engine
+
+
+def half_lives_due(record: TreeRecord, now: float) -> float:
+    half_life = record.policy.get("half_life")
+    return (now - record.aged_at) / half_life if half_life and record.aged_at is not None else 0
+
+
+class OpenTree:
+    """A tree that is not stored yet is created by its first write, so a refusal leaves nothing."""
+
+    def __init__(self, store: Store, record: TreeRecord, cache_mb: float) -> None:
+        self.store = store
+        self.record = record
+        self.cache_mb = cache_mb
+        self._pager: Pager | None = None  # Only ever as of a commit.
+        self._may_keep_cache = True
+
+    @classmethod
+    def find(
+        cls, store: Store, name: str, cache_mb: float, *, bare: bool = False
+    ) -> OpenTree | None:
+        if migrate.stored_revision(store) is None:
+            return None
+        with store.read() as tx:
+            record = catalog.find_tree(tx, name, bare=bare)
+        return cls(store, record, cache_mb) if record else None
+
+    @classmethod
+    def existing(cls, store: Store, name: str, cache_mb: float, *, bare: bool = False) -> OpenTree:
+        """A `bare` tree is good only for `drop`, and opens even if its record is damaged."""
+        if tree := cls.find(store, name, cache_mb, bare=bare):
+            return tree
+        names = ", ".join(map(repr, tree_names(store))) or "none"
+        raise NotFoundError(f"{store.address} has no tree named {name!r}; it has {names}")
+
+    @classmethod
+    def existing_or_new(cls, store: Store, name: str, cache_mb: float) -> OpenTree:
+        blank = catalog.blank_record(name, {})
+        return cls.find(store, name, cache_mb) or cls(store, blank, cache_mb)
+
+    @property
+    def is_stored(self) -> bool:
+        return self.record.tree_id != 0
+
+    def refresh(self) -> TreeRecord:
+        if not self.is_stored:  # Another job may have created it since.
+            if found := self.find(self.store, self.record.name, self.cache_mb):
+                self.record = found.record
+            return self.record
+        with self.reading() as access:
+            return access.record
+
+    @contextmanager
+    def reading(self) -> Iterator[Access]:
+        with self.store.read() as tx:
+            known = self.record
+            record = catalog.current(tx, known)
+            if self.record is known:  # Or else another thread has seen a later one.
+                self.record = record
+            yield Access(tx, record)
+
+    @contextmanager
+    def writing(self) -> Iterator[Writer]:
+        """The cache is lent to the writer, so a failure or a fork in mid-write leaves none."""
+        if not self.is_stored:
+            migrate.upgrade(self.store)
+        turn = Turn(self)
+        try:
+            if not turn.acquire(self.store.lock_timeout):
+                raise self.store.lock_timeout_error()
+            with self.store.write() as tx:
+                writer = Writer(tx, self._lock_record(tx), self._pager, self.cache_mb)
+                self._pager, self._may_keep_cache = None, True
+                yield writer
+            self.record = writer.record
+            self._pager = writer.pager if self._may_keep_cache else None
+            turn.release()
+        except BaseException:  # Unlike `finally`, this also covers Ctrl-C in the release.
+            turn.release()
+            raise
+
+    @contextmanager
+    def commits(self, *, atomic: bool) -> Iterator[Callable[[], AbstractContextManager[Writer]]]:
+        """A way to begin each step of a job: as its own transaction, or all within one."""
+        if not atomic:
+            yield self.writing
+            return
+        with self.writing() as writer:
+            yield lambda: nullcontext(writer)
+
+    def exclusive(self, duty: Duty) -> AbstractContextManager[None]:
+        return self.store.exclusive(self.record.tree_id, duty) if self.is_stored else nullcontext()
+
+    def create(self, options: dict[str, Any], *, exist_ok: bool) -> None:
+        self.record = wanted = (
+            replace(self.record, options=options) if not self.is_stored else self.record
+        )
+        is_new = not self.is_stored
+        if is_new:
+            with self.writing():
+                pass
+        if not exist_ok and not (is_new and self.record.uid == wanted.uid):
+            raise ConflictError(f"tree {self.record.name!r} exists; open it, or pass exist_ok=True")
+        require_agreement(self.record, options)
+
+    def drop(self) -> None:
+        with self.writing() as writer:
+            page_reads.delete_pages(writer.tx, writer.tree_id)
+            catalog.remove_tree(writer.tx, writer.record)
+            self.discard_cache()
+
+    def _lock_record(self, tx: Transaction) -> TreeRecord:
+        record = self.record
+        if not record.tree_id:
+            catalog.lock_name(tx, record)
+            if found := catalog.find_tree(tx, record.name):
+                self.record = found  # Another job created it, which holds even if this write fails.
+            record = found or catalog.add_tree(tx, record)
+        return catalog.current(tx, record, lock=True)
+
+    def cached_entries(self, version: int) -> tuple[Ints, Features] | None:
+        """The entries of this version, if the cache holds them all and is not lent to a writer."""
+        turn = Turn(self)
+        try:
+            return self._pager.cached_entries(version) if turn.acquire(0) and self._pager else None
+        finally:
+            turn.release()
+
+    def discard_cache(self) -> None:
+        self._pager, self._may_keep_cache = None, False
+
+
+def tree_names(store: Store) -> list[str]:
+    if not store.exists():
+        raise NotFoundError(f"there is no database at {store.address}")
+    if migrate.stored_revision(store) is None:
+        return []
+    with store.read() as tx:
+        return catalog.tree_names(tx)

@@ -1,1 +1,0 @@
-"""The verbs, which join sources, the store, the tree and the methods."""

@@ -1,1 +1,0 @@
-"""Ingesting and labelling a source partition by partition, on Dask workers."""

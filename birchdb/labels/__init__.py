@@ -1,0 +1,1 @@
+"""Phase 4: the cluster of each source row."""

@@ -1,0 +1,125 @@
+"""Merges in SciPy's linkage format, and cuts through them."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from birchdb.arrays import Floats, Ints
+from birchdb.compiled.jit import kernel
+from birchdb.errors import CorruptionError
+from birchdb.limits import MAX_CLUSTERS
+from birchdb.methods.interface import Clustering, Entries, Request
+from birchdb.methods.registry import check_cluster_count, find_method
+from birchdb.methods.shared.choose_k import choose_k, require_distinct
+from birchdb.methods.shared.disjoint_sets import find_root
+from birchdb.methods.shared.inliers import outliers_for
+from birchdb.methods.shared.shapes import choose_k_by_gap, partition_by_entries
+
+_SCRAP_SHARE = 0.002  # Of the weight.
+
+
+def linkage_matrix(pairs: Ints, heights: Floats) -> Floats:
+    """SciPy's form of the merges, each given by any one entry from either side."""
+    linkage = np.empty((len(heights), 4))
+    linkage[:, 2] = heights
+    _number_merges(pairs, np.arange(2 * len(heights) + 1), linkage)
+    return linkage
+
+
+@kernel(_nrt=False)
+def _number_merges(pairs: Ints, parent: Ints, linkage: Floats) -> None:
+    count = len(linkage) + 1
+    for step in range(count - 1):
+        a, b = find_root(parent, pairs[step, 0]), find_root(parent, pairs[step, 1])
+        parent[a] = parent[b] = count + step
+        size = 1.0 if a < count else linkage[a - count, 3]
+        size += 1.0 if b < count else linkage[b - count, 3]
+        linkage[step, 0], linkage[step, 1], linkage[step, 3] = min(a, b), max(a, b), size
+
+
+def cut(method_name: str, summary: Entries, linkage: Floats, request: Request) -> Clustering:
+    """The clusters at the request's k or distance, or at the best k."""
+    find_method(method_name).validate(request.k, request.distance_threshold, request.k_range)
+    count = len(summary)
+    linkage = np.array(linkage, np.float64, order="C").reshape(-1, 4)
+    joined_at = np.full(2 * count - 1, -1.0)
+    if len(linkage) != count - 1 or not _read_merges(linkage, joined_at):
+        raise CorruptionError(
+            f"the stored merges are not a hierarchy of {count} entries; cluster the tree again"
+        )
+    # Centroid linkage can merge below an earlier merge; the cut goes by the highest so far.
+    heights = np.maximum.accumulate(linkage[:, 2])
+    scores: dict[int, float] = {}
+    if request.k is not None:
+        k = request.k
+        require_distinct(summary, k)
+    elif request.distance_threshold is not None:
+        k = count - int(np.searchsorted(heights, request.distance_threshold, "right"))
+        check_cluster_count(k, request.distance_threshold)
+    elif method_name == "single":
+        k, scores = choose_k_by_gap(
+            summary, heights, lambda k: labels_at(linkage, k), request.k_range
+        )
+    else:
+        k, scores = _choose_k(summary, linkage, request)
+    spacing = joined_at[:count]
+    if method_name == "ward":  # Its heights grow with the weights.
+        spacing = spacing / np.sqrt(summary.n)
+    partition = partition_by_entries(summary, labels_at(linkage, k), spacing)
+    return replace(partition, linkage=linkage, k_scores=scores)
+
+
+def _choose_k(summary: Entries, linkage: Floats, request: Request) -> tuple[int, dict[int, float]]:
+    """Outliers are not scored, or a few far rows against all the others would always win."""
+    kept = ~outliers_for(summary, request)
+    inliers = summary[kept]
+    if request.k_range:
+        return choose_k(inliers, lambda k: labels_at(linkage, k)[kept], request.k_range)
+    cuts = weighty_cuts(linkage, summary.n * kept)
+    best, scores = choose_k(inliers, lambda groups: labels_at(linkage, cuts[groups])[kept], None)
+    by_cut = {cuts[groups]: scores[groups] for groups in sorted(scores, key=scores.__getitem__)}
+    return cuts[best], dict(sorted(by_cut.items()))
+
+
+def weighty_cuts(linkage: Floats, weights: Floats) -> list[int]:
+    """At each index, the least k that gives that many groups, not counting scraps of noise."""
+    sums, lighter = weights.tolist(), []
+    for a, b in linkage[:, :2].astype(np.int64).tolist():
+        sums.append(sums[a] + sums[b])
+        lighter.append(min(sums[a], sums[b]))
+    weighty = (np.array(lighter) >= _SCRAP_SHARE * sums[-1]) & (linkage[:, 2] > 0)
+    cuts = [1, 1, *(2 + np.flatnonzero(weighty[::-1][: MAX_CLUSTERS - 1])).tolist()]
+    return cuts + cuts[-1:] * (len(sums) - len(cuts) + 1)
+
+
+@kernel(_nrt=False)
+def _read_merges(linkage: Floats, joined_at: Floats) -> bool:
+    """Note the height at which each node joins another; false unless the merges form a tree."""
+    count = len(linkage) + 1
+    for step in range(count - 1):
+        for side in range(2):
+            node, height = linkage[step, side], linkage[step, 2]
+            if not (0 <= node < count + step and height >= 0) or joined_at[int(node)] >= 0:
+                return False
+            joined_at[int(node)] = height
+    if count == 1:
+        joined_at[0] = 0
+    return True
+
+
+def labels_at(linkage: Floats, k: int) -> Ints:
+    """Each entry's cluster once the last k - 1 merges are undone."""
+    count = len(linkage) + 1
+    labels = np.zeros(2 * count - 1, np.int64)
+    _hand_down_labels(linkage, k, labels)
+    return labels[:count]
+
+
+@kernel(_nrt=False)
+def _hand_down_labels(linkage: Floats, k: int, labels: Ints) -> None:
+    count = len(linkage) + 1
+    for undone in range(1, count):
+        step = count - 1 - undone
+        label = labels[count + step]
+        labels[int(linkage[step, 0])] = label
+        labels[int(linkage[step, 1])] = undone if undone < k else label

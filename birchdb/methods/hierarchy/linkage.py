@@ -1,0 +1,18 @@
+"""The agglomerative linkages. With one point per entry they equal SciPy's."""
+
+import numpy as np
+
+from birchdb.methods.hierarchy.cuts import cut, linkage_matrix
+from birchdb.methods.hierarchy.merges import closest_pairs
+from birchdb.methods.hierarchy.spanning import spanning_edges
+from birchdb.methods.interface import Clustering, Entries, Request
+
+
+def cluster(name: str, summary: Entries, request: Request) -> Clustering:
+    if name == "single":
+        pairs, heights = spanning_edges(summary.mean)
+    else:
+        pairs, heights = closest_pairs(name, summary)
+    if name != "centroid":  # In the others, only rounding can put a merge below the one before.
+        np.maximum.accumulate(heights, out=heights)
+    return cut(name, summary, linkage_matrix(pairs, heights), request)

@@ -1,0 +1,73 @@
+"""What the methods that follow shapes share: labels by the nearest entry, and a choice of k."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from birchdb.arrays import Flags, Floats, Ints
+from birchdb.methods.interface import Clustering, Entries, Prototypes
+from birchdb.methods.shared.choose_k import count_distinct, require_distinct
+from birchdb.methods.shared.sums import merge_entries
+
+_FENCE_RADII = 4
+_SPACINGS = 6
+_ENTRY_RADII = 3
+_CLUSTER_RADII = 2
+_MOST_CLUSTERS_TRIED = 200
+_LEAST_MEAN_WEIGHT = 4
+_GREATEST_JUMP = 30  # All gaps past this are equally clear, and the finer grouping wins.
+
+
+def partition_by_entries(
+    summary: Entries, labels: Ints, spacing: Floats, is_outlier: Flags | None = None
+) -> Clustering:
+    """Make every entry a prototype. `spacing` is about how far each is from its neighbours.
+
+    Unless told, the outliers are the entries too far out for a cluster of any shape. A row is an
+    outlier when its nearest entry is one, or lies several spacings or two cluster radii away.
+    """
+    k = int(labels.max()) + 1
+    members = labels
+    clusters = merge_entries(summary, labels, k)
+    if is_outlier is None:
+        offsets = clusters.mean.take(labels, axis=0)
+        offsets -= summary.mean
+        fences = _FENCE_RADII**2 * clusters.ssd / clusters.n
+        is_outlier = np.einsum("ij,ij->i", offsets, offsets) > fences[labels]
+    if is_outlier.any():
+        is_outlier = is_outlier & (np.bincount(labels, ~is_outlier) > 0)[labels]
+        members = np.where(is_outlier, -1, labels)
+        clusters = merge_entries(summary, members, k)
+    usual = np.bincount(members + 1, spacing)[1:] / np.bincount(members + 1)[1:]
+    widest = _CLUSTER_RADII * np.sqrt(clusters.ssd / clusters.n)
+    limits = np.minimum(_SPACINGS * np.maximum(spacing, usual[labels]), widest[labels])
+    # The last term keeps a lone row, moved by rounding alone, in its own cluster.
+    limits += _ENTRY_RADII * np.sqrt(summary.ssd / summary.n) + 1e-6 * spacing
+    limits[is_outlier] = -1
+    return Clustering(labels, is_outlier, Prototypes(summary.mean, labels, limits))
+
+
+def choose_k_by_gap(
+    summary: Entries,
+    heights: Floats,
+    labels_for: Callable[[int], Ints],
+    k_range: tuple[int, int] | None,
+) -> tuple[int, dict[int, float]]:
+    """The k at which the merges' rising `heights` jump most; a silhouette would cut up a ring.
+
+    A jump counts for less the more of the weight stays in one cluster, so that setting a few
+    stray entries apart scores little.
+    """
+    total = summary.n.sum()
+    most = max(total, len(summary)) // _LEAST_MEAN_WEIGHT
+    low, high = k_range or (1, int(np.clip(most, 2, _MOST_CLUSTERS_TRIED)))
+    require_distinct(summary, low)
+    falling = np.append(heights[::-1], 0.0)
+    scores = {}
+    for k in range(low, max(low, min(count_distinct(summary, high), len(heights))) + 1):
+        scores[k] = 0.0
+        if 1 < k <= len(falling) and falling[k - 2] > 0:
+            outside = 1 - np.bincount(labels_for(k), summary.n).max() / total
+            drop = max(falling[k - 1] / falling[k - 2], 1 / _GREATEST_JUMP)
+            scores[k] = float(-np.log(drop) * np.sqrt(max(outside, 0)))
+    return max(scores, key=scores.__getitem__), scores

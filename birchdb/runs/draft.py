@@ -1,0 +1,84 @@
+"""A run that is worked out but not yet published, and giving its clusters their lasting ids."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from birchdb.arrays import Floats, Ints
+from birchdb.handle.open_tree import Access
+from birchdb.runs.ids import Link, match_ids
+from birchdb.runs.models import Labeller
+from birchdb.store.runs import RunRecord
+from birchdb.store.schema import tables
+
+
+@dataclass(frozen=True)
+class Draft:
+    record: RunRecord
+    follows: int | None  # The run that must still be the published one.
+    labeller: Labeller
+    clusters: list[dict[str, Any]]
+    links: list[Link]
+    k_scores: dict[int, float] = field(default_factory=dict)
+    # By table name. Without assignments of its own, a run takes over the last one's.
+    columns: dict[str, dict[str, Any]] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Predecessor:
+    """The published run, and where the weight of its clusters now lies."""
+
+    run: RunRecord | None
+    next_cluster_id: int
+    clusters: list[dict[str, Any]]
+    entry_ids: Ints
+    cluster_ids: Ints
+    weights: Floats
+
+    @classmethod
+    def read(cls, access: Access, *, forwarded: bool = True) -> "Predecessor":
+        run_id, runs = access.record.run_id, access.runs
+        chunks = [np.empty((0, 3))]
+        if run_id:
+            chunks += [
+                np.array(chunk, np.float64) for chunk in runs.members(run_id, forwarded=forwarded)
+            ]
+        entry_ids, cluster_ids, weights = np.concatenate(chunks).T
+        return cls(
+            runs.record(run_id) if run_id else None,
+            access.record.next_cluster_id,
+            runs.rows(tables.clusters, run_id) if run_id else [],
+            entry_ids.astype(np.int64),
+            cluster_ids.astype(np.int32),
+            weights.copy(),  # A view would keep all three columns.
+        )
+
+    @property
+    def run_id(self) -> int | None:
+        return self.run.run_id if self.run else None
+
+    def field(self, name: str) -> Any:
+        return np.array([cluster[name] for cluster in self.clusters])
+
+    def shared_weight(self, entry_ids: Ints, labels: Ints, weights: Floats, k: int) -> Floats:
+        """How much of each old cluster is in each new one, by following its entries."""
+        shared = np.zeros((len(self.clusters), k))
+        if not len(self.entry_ids):
+            return shared
+        order = np.argsort(entry_ids)
+        now = np.searchsorted(entry_ids, self.entry_ids, sorter=order).clip(max=len(order) - 1)
+        now = order[now]
+        del order
+        then = np.where(entry_ids[now] == self.entry_ids, self.weights, 0)
+        # An entry that has lost weight since cannot pass on more than it has.
+        kept = np.maximum(np.bincount(now, then, len(weights)), weights)
+        then *= np.divide(weights, kept, out=kept)[now]
+        del kept
+        old = np.searchsorted(self.field("cluster_id"), self.cluster_ids)
+        np.add.at(shared, (old, labels[now]), then)
+        return shared
+
+    def match(self, shared: Floats, sizes: Floats) -> tuple[Ints, list[Link]]:
+        old_ids = self.field("cluster_id").astype(np.int64)
+        return match_ids(old_ids, shared, sizes, self.field("n"), self.next_cluster_id)

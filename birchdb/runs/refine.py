@@ -1,0 +1,113 @@
+"""Phase 4's passes: moving a run's centres to the means of the rows nearest to them."""
+
+import logging
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+
+import numpy as np
+
+from birchdb import clock
+from birchdb.cf.features import Features
+from birchdb.changes.parsed import only, usable
+from birchdb.errors import SourceError
+from birchdb.handle.open_tree import Access, OpenTree
+from birchdb.methods.interface import Clustering, Entries, Prototypes
+from birchdb.methods.shared.quality import measure
+from birchdb.methods.shared.sums import sums_by_cluster
+from birchdb.progress import track
+from birchdb.runs.draft import Draft
+from birchdb.runs.entries import cluster_rows
+from birchdb.runs.ids import Link
+from birchdb.runs.models import NearestPrototype, load_labeller
+from birchdb.runs.request import require_centres
+from birchdb.sources.interface import Batch
+from birchdb.store.layout import Layout
+from birchdb.store.schema import tables
+
+_NEARLY_ALL = 0.999
+
+
+def successor(access: Access) -> Draft:
+    """The published run again under the next id, to be refined."""
+    run = access.published_run()
+    require_centres(run.method)
+    clusters = access.runs.rows(tables.clusters, run.run_id)
+    links = [Link(row["cluster_id"], row["cluster_id"], row["n"], "continued") for row in clusters]
+    scores = {row["k"]: row["score"] for row in access.runs.rows(tables.k_scores, run.run_id)}
+    record = replace(run, run_id=run.run_id + 1, created_at=clock.now())
+    return Draft(record, run.run_id, load_labeller(access, run), clusters, links, scores)
+
+
+def refined(
+    tree: OpenTree, draft: Draft, sums_near: Callable[[NearestPrototype], Features], passes: int
+) -> Draft | None:
+    """None where the source is not all of the tree, whose clusters it would then misdescribe."""
+    with tree.reading() as access:
+        whole, is_aged = access.size().n, access.record.policy.get("half_life")
+    model = draft.labeller
+    assert isinstance(model, NearestPrototype)
+    by_id = {cluster["cluster_id"]: cluster["center"] for cluster in draft.clusters}
+    centers = np.array([by_id[cluster_id] for cluster_id in model.cluster_ids.tolist()])
+    k = len(centers)
+    with track("Refining the centres", passes + 1) as advance:
+        sums = sums_near(model)
+        if is_aged or sums.n.sum() < _NEARLY_ALL * whole:
+            share = f"the source is only {sums.n.sum() / whole:.0%} of the tree"
+            why = "the tree's weights are aged" if is_aged else share
+            logging.getLogger("birchdb").warning(f"the centres were not refined, since {why}")
+            return None
+        for _ in range(passes):
+            moved = np.where(sums.n[:k, None] > 0, sums.mean[:k], centers)
+            if np.array_equal(moved, centers):
+                break
+            centers = moved
+            model = replace(model, prototypes=(centers - model.origin) * model.factors)
+            sums = sums_near(model)
+            advance(1)
+    cores, outlying = sums[:k], sums.n[k:]
+    if not cores.n.any():
+        raise SourceError("the source has no rows near any cluster to refine the centres on")
+    metric = model.factors**2
+    clusters = cluster_rows(
+        model.cluster_ids, cores.n + outlying, outlying, replace(cores, mean=centers), metric
+    )
+    held = cores[cores.n > 0]
+    summary = Entries(
+        held.n, (held.mean - model.origin) * model.factors, (held.ssd * metric).sum(axis=1)
+    )
+    each_alone = np.arange(len(held))
+    quality = measure(
+        summary,
+        Clustering(each_alone, each_alone < 0, Prototypes(summary.mean, each_alone, summary.n)),
+    )
+    record = replace(
+        draft.record,
+        options={**draft.record.options, "passes": passes},
+        n=float(sums.n.sum()),
+        squared_error=quality.squared_error,
+        weighted_diameter=quality.weighted_diameter,
+    )
+    return replace(draft, record=record, labeller=model, clusters=clusters)
+
+
+def sums_near_centres(
+    model: NearestPrototype, layout: Layout, batches: Iterable[Batch]
+) -> Features:
+    """The CF of each centre's rows, and then of each centre's outliers."""
+    k = len(model.prototypes)
+
+    def sums_of(batch: Batch) -> Features:
+        rows = only(batch, usable(layout, batch))
+        index, distances = model.nearest(rows.values)
+        groups = index + k * (distances > model.limits[index])
+        return sums_by_cluster(rows.values, rows.weights, groups, 2 * k)
+
+    return add_sums(model, map(sums_of, batches))
+
+
+def add_sums(model: NearestPrototype, parts: Iterable[Features]) -> Features:
+    count, width = 2 * len(model.prototypes), len(model.origin)
+    total = Features(np.zeros(count), np.zeros((count, width)), np.zeros((count, width)))
+    for part in parts:
+        total = Features.concatenate([total, part]).grouped(np.tile(np.arange(count), 2), count)
+    return total

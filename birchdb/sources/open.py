@@ -1,0 +1,166 @@
+"""From a path, an array or a data frame to a source. Each reader is imported on first use."""
+
+from __future__ import annotations
+
+import codecs
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from birchdb.errors import InvalidValueError, SourceError
+from birchdb.forks import require_polars
+
+if TYPE_CHECKING:
+    from numpy.typing import NDArray
+
+    from birchdb.sources.interface import Source
+
+FORMATS = ("csv", "tsv", "jsonl", "parquet", "xlsx", "npy")
+
+_DELIMITER_NAMES = {"tab": "\t", "\\t": "\t", "space": " ", "comma": ",", "semicolon": ";"}
+_SIGNATURES = {b"PAR1": "parquet", b"\x93NUMPY": "npy", b"PK\x03\x04": "xlsx", b"\xd0\xcf": "xlsx"}
+_SUFFIXES = {"ndjson": "jsonl", "json": "jsonl", "pq": "parquet"} | {f: f for f in FORMATS}
+
+
+@dataclass(frozen=True)
+class ReadOptions:
+    """How to read a file. What is None is found out from the file."""
+
+    format: str | None = None
+    delimiter: str | None = None
+    decimal: str | None = None
+    encoding: str | None = None
+    header: bool | None = None
+    skip_rows: int | None = None
+    sheet: str | int | None = None
+    baskets: bool = False
+    # A text file's rows are those in this range of bytes. Its header is always at the top.
+    start: int = 0
+    stop: int | None = None
+
+    def __post_init__(self) -> None:
+        if self.format is not None and self.format not in FORMATS:
+            raise InvalidValueError(
+                f"unknown format {self.format!r}; choose from {', '.join(FORMATS)}"
+            )
+        if self.delimiter is not None:
+            delimiter = _DELIMITER_NAMES.get(self.delimiter, self.delimiter)
+            if len(delimiter) != 1 or not delimiter.isascii() or delimiter in '"\r\n\0':
+                raise InvalidValueError(
+                    f"the delimiter must be one ASCII character, 'tab' or 'space', "
+                    f"not {delimiter!r}"
+                )
+            object.__setattr__(self, "delimiter", delimiter)
+        if self.decimal not in (None, ".", ","):
+            raise InvalidValueError(f"the decimal mark must be '.' or ',', not {self.decimal!r}")
+        if self.skip_rows is not None and self.skip_rows < 0:
+            raise InvalidValueError(f"cannot skip {self.skip_rows} rows")
+        if self.encoding is not None:
+            try:
+                "".encode(codecs.lookup(self.encoding).name)
+            except LookupError:
+                raise InvalidValueError(f"unknown text encoding {self.encoding!r}") from None
+
+
+_DEFAULTS = ReadOptions()
+
+
+def open_source(
+    source: Any, options: ReadOptions = _DEFAULTS, *, name: str | None = None
+) -> Source:
+    """A local file, a folder of Parquet files, an array, a nested list or a data frame."""
+    if isinstance(source, str | os.PathLike):
+        return _open_path(os.fspath(source), options, name or os.fspath(source))
+    if _is_instance(source, "pandas", "DataFrame"):
+        from birchdb.sources.frames import PandasSource
+
+        return PandasSource(source, options, name or "the data frame")
+    if _is_instance(source, "polars", "DataFrame", "LazyFrame") or _is_instance(
+        source, "pyarrow", "Table", "RecordBatch"
+    ):
+        require_polars(f"read {name or 'the data frame'}")
+        from birchdb.sources.parquet import open_frame
+
+        return open_frame(source, options, name or "the data frame")
+    from birchdb.sources.arrays import open_array
+
+    return open_array(source, options, name or "the array")
+
+
+def is_plain_text(path: str, options: ReadOptions, name: str) -> bool:
+    """Whether a file is lines that lie in it as they are, so that it can be cut between them."""
+    from birchdb.sources.text.file import is_plain
+
+    with _explained(name):
+        is_text = _format_of(Path(path), path, options, name) not in ("parquet", "npy", "xlsx")
+        return is_text and is_plain(Path(path))
+
+
+def as_matrix(array: Any) -> NDArray[Any]:
+    """Rows by features, C-contiguous, float64 or float32. Copies only if it must."""
+    from birchdb.sources.arrays import as_floats, numeric_array
+
+    return as_floats(numeric_array(array, "the array"))
+
+
+def _is_instance(value: Any, module: str, *classes: str) -> bool:
+    """A library that nobody has imported cannot have made the value."""
+    return any(isinstance(value, getattr(sys.modules.get(module), name, ())) for name in classes)
+
+
+@contextmanager
+def _explained(name: str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise SourceError(f"cannot read {name}: {error.strerror}") from error
+
+
+def _open_path(typed: str, options: ReadOptions, name: str) -> Source:
+    path = Path(typed).absolute()
+    with _explained(name):
+        file_format = "parquet" if path.is_dir() else _format_of(path, typed, options, name)
+    if file_format == "parquet":
+        require_polars(f"read {name}")
+        from birchdb.sources.parquet import open_parquet
+
+        return open_parquet(path, options, name)
+    if file_format == "npy":
+        from birchdb.sources.arrays import open_npy
+
+        return open_npy(path, options, name)
+    if file_format == "xlsx":
+        from birchdb.sources.excel import open_workbook
+
+        return open_workbook(path, options, name)
+
+    from birchdb.sources.text.file import TextFile
+
+    text = TextFile(path, options, name)
+    if file_format == "jsonl" or (file_format is None and text.looks_like_json()):
+        from birchdb.sources.text.json_lines import JsonLinesSource
+
+        return JsonLinesSource(text, options)
+    from birchdb.sources.text.delimited import open_delimited
+
+    return open_delimited(text, options)
+
+
+def _format_of(path: Path, typed: str, options: ReadOptions, name: str) -> str | None:
+    if not path.exists():
+        if "://" in typed:
+            # The URL is left out, since it may hold a password.
+            raise SourceError("a source file must be a local path, not a URL; download it first")
+        raise SourceError(f"there is no file {name}")
+    if not path.is_file():
+        raise SourceError(f"{name} is not a regular file; to read a pipe, pass - as the source")
+    with path.open("rb") as file:
+        start = file.read(8)
+    if not start:
+        raise SourceError(f"{name} is empty")
+    signed = next((found for mark, found in _SIGNATURES.items() if start.startswith(mark)), None)
+    return options.format or signed or _SUFFIXES.get(path.suffix[1:].lower())

@@ -1,0 +1,305 @@
+"""CSV, TSV and space-separated text, a block of lines at a time.
+
+Polars parses each block that `short_numbers` does not. It pads short rows and trips over stray
+quotation marks, so a block that it refuses, or whose result is in any doubt, is split again by
+`Records`.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Generator, Iterator, Sequence
+from dataclasses import replace
+from functools import cached_property, partial
+from typing import NamedTuple
+
+import numpy as np
+import polars as pl
+
+from birchdb.arrays import Floats
+from birchdb.errors import SourceError
+from birchdb.forks import is_polars_usable
+from birchdb.sources.background import map_ahead, read_ahead
+from birchdb.sources.cells import Cells, objects
+from birchdb.sources.header import Header, find_header
+from birchdb.sources.numerals import NumberStyle
+from birchdb.sources.open import ReadOptions
+from birchdb.sources.tabular import BASKET_COLUMN, Chunk, TabularSource, Wanted
+from birchdb.sources.text.fields import Records, find_basket_delimiter, find_delimiter, head_records
+from birchdb.sources.text.file import Lines, TextFile
+
+BLOCK_BYTES = 4 * 2**20
+BLOCKS_BEFORE_COMPILING = 4  # A shorter file would not repay loading `short_numbers`.
+_SAMPLE_BYTES = 2**20
+
+
+class _Task(NamedTuple):
+    number: int
+    block: bytes
+    direct: set[int]  # The columns that Polars may read as floats.
+
+
+def open_delimited(text: TextFile, options: ReadOptions) -> TabularSource:
+    delimiter = options.delimiter or ("\t" if options.format == "tsv" else None)
+    if options.baskets:
+        return BasketSource(text, options, delimiter or find_basket_delimiter(text.head))
+    return DelimitedSource(text, options, delimiter or find_delimiter(text.head, text.name))
+
+
+class BasketSource(TabularSource):
+    """One list of items a line."""
+
+    _names = (BASKET_COLUMN,)
+
+    def __init__(self, text: TextFile, options: ReadOptions, delimiter: str) -> None:
+        super().__init__(options, text.name)
+        self._text = text
+        self._delimiter = delimiter
+
+    def _chunks(self, request: Wanted) -> Iterator[Chunk]:
+        line, n_headers = self._text.skipped_lines, int(bool(self._options.header))
+        n_headers *= not self._text.start
+        with self._text.open(self._text.start) as lines:
+            while block := lines.block(_SAMPLE_BYTES):
+                records = Records(
+                    block.decode(), self._delimiter, name=self.name, lines_before=line, more=lines
+                )
+                baskets = [row for _, row in records if "".join(row).strip()][n_headers:]
+                line, n_headers = records.line, 0
+                yield Chunk(len(baskets), {0: objects(baskets)})
+
+
+class DelimitedSource(TabularSource):
+    def __init__(self, text: TextFile, options: ReadOptions, delimiter: str) -> None:
+        super().__init__(options, text.name)
+        self._text = text
+        self._delimiter = delimiter
+        self._has_semicolons = delimiter == ";"
+        self._layout = self._find_layout()
+        self.is_named = self._layout.is_named
+
+    @property
+    def _names(self) -> Sequence[str]:
+        return self._layout.names
+
+    def _find_layout(self) -> Header:
+        """With `start` in lines, which a quoted line break makes more than records."""
+        rows, last_lines = head_records(self._text.head, self._delimiter, self.name)
+        layout = find_header(rows, self._options, self.name)
+        return replace(layout, start=[0, *last_lines][layout.start])
+
+    @cached_property
+    def _header(self) -> bytes:
+        """Put before each block, or Polars would judge width and compression by its first row."""
+        return self._delimiter.join(["x"] * len(self._names)).encode() + b"\n"
+
+    def _chunks(self, request: Wanted) -> Iterator[Chunk]:
+        return self._blocks(request) if request.is_sample else read_ahead(self._blocks(request))
+
+    def _blocks(self, request: Wanted) -> Generator[Chunk, None, None]:
+        # Columns that hold NA or the like go through text, which takes twice as long.
+        worded: set[int] = set()
+        start = 0 if request.is_sample else self._text.start
+        with self._text.open(start) as lines:
+            for _ in range(0 if start else self._layout.start):
+                lines.line()
+            line = self._text.skipped_lines + self._layout.start
+            for block, parsed in self._parsed(lines, request, worded):
+                if parsed is None:
+                    chunk, line = self._split(block, request, lines, line)
+                else:
+                    n_lines = len(parsed)
+                    if b'"' in block:
+                        n_lines = _count(block, "\n") - block.endswith(b"\n")
+                    chunk = self._chunk(parsed, block, request, worded)
+                    # Line breaks inside fields leave the rows' lines unknown.
+                    if n_lines == len(parsed):
+                        chunk = replace(chunk, lines=range(line + 1, line + 1 + n_lines))
+                    line += n_lines
+                yield chunk
+
+    def _chunk(
+        self, parsed: Floats | pl.DataFrame, block: bytes, request: Wanted, worded: set[int]
+    ) -> Chunk:
+        if isinstance(parsed, pl.DataFrame):
+            return Chunk(len(parsed), _cells(parsed, request, worded), last_row=parsed.row(-1))
+        last_row = block[block.rfind(b"\n", 0, -1) :].decode().strip().split(self._delimiter)
+        columns = dict(zip(request.numbers, parsed.T, strict=True))
+        return Chunk(len(parsed), columns, last_row=last_row, matrix=parsed)
+
+    def _parsed(
+        self, lines: Lines, request: Wanted, worded: set[int]
+    ) -> Iterator[tuple[bytes, Floats | pl.DataFrame | None]]:
+        """Each block, and its rows if a quick reader could parse them."""
+
+        def parse(task: _Task) -> Floats | pl.DataFrame | None:
+            if task.number >= BLOCKS_BEFORE_COMPILING:
+                matrix = self._parse_short_numbers(task.block, request)
+                if matrix is not None:
+                    return matrix
+            return self._parse_quickly(task.block, task.direct, request)
+
+        def may_pass(task: _Task) -> bool:
+            """A quoted field may run past the block's end, and `_split` then reads on."""
+            return not request.is_sample and b'"' not in task.block
+
+        size = _SAMPLE_BYTES if request.is_sample else BLOCK_BYTES
+        blocks = enumerate(iter(partial(lines.block, size, self._header), self._header))
+        tasks = (_Task(number, block, set(request.numbers) - worded) for number, block in blocks)
+        return ((task.block, parsed) for task, parsed in map_ahead(parse, tasks, may_pass))
+
+    def _parse_short_numbers(self, block: bytes, request: Wanted) -> Floats | None:
+        has_points = request.style and not request.style.mistrusts_points
+        if request.verbatim or not has_points or self._delimiter not in ",;|\t":
+            return None
+        from birchdb.sources.short_numbers import short_numbers
+
+        rows = memoryview(block)[len(self._header) :]
+        return short_numbers(rows, self._delimiter, len(self._names), request.numbers)
+
+    def _parse_quickly(
+        self, block: bytes, direct: set[int], request: Wanted
+    ) -> pl.DataFrame | None:
+        if not is_polars_usable():
+            return None
+        if self._delimiter == " ":
+            block = _single_spaced(block)
+        if b'"' in block and not self._is_well_quoted(block):
+            return None
+        # Polars reads 1.234 as a fraction whatever the decimal mark is.
+        if request.style and request.style.mistrusts_points and b"." in block:
+            direct = set()
+        frame = self._parse(block, direct, request.style)
+        if frame is None and direct:
+            frame = self._parse(block, set(), request.style)
+        return frame if frame is not None and self._is_regular(frame, block) else None
+
+    def _parse(
+        self, block: bytes, direct: set[int], style: NumberStyle | None
+    ) -> pl.DataFrame | None:
+        """The block with the `direct` columns as floats and the rest as text, or None."""
+        try:
+            return pl.read_csv(
+                block,
+                has_header=False,
+                skip_lines=1,
+                separator=self._delimiter,
+                schema={
+                    str(p): pl.Float64 if p in direct else pl.String
+                    for p in range(len(self._names))
+                },
+                decimal_comma=style is not None and style.decimal == ",",
+            )
+        except pl.exceptions.PolarsError:
+            return None
+
+    def _is_well_quoted(self, block: bytes) -> bool:
+        """Whether quotation marks come in pairs, around whole fields or doubled inside them."""
+        data = np.frombuffer(block, np.uint8)
+        quotes = np.flatnonzero(data == ord('"'))
+        is_edge = np.zeros(256, dtype=bool)
+        is_edge[list(f'{self._delimiter}"\r\n'.encode())] = True
+        before, after = data[quotes[::2] - 1], data.take(quotes[1::2] + 1, mode="clip")
+        return bool(len(before) == len(after) and is_edge[before].all() and is_edge[after].all())
+
+    def _is_regular(self, frame: pl.DataFrame, block: bytes) -> bool:
+        """Whether no row is short or blank. Either would leave its last cell blank."""
+        last = frame.to_series(-1)
+        if last.dtype == pl.Float64 and not last.has_nulls():
+            return True
+        suspects = frame.filter(_is_blank(frame.columns[-1], frame.dtypes[-1]))
+        if suspects.is_empty():
+            return True
+        blank = pl.all_horizontal(_is_blank(*column) for column in frame.schema.items())
+        if suspects.select(blank.any()).item():
+            return False
+        n_delimiters = _count(block, self._delimiter)
+        if b'"' in block:
+            quoted = frame.select(
+                pl.col(pl.String).str.count_matches(self._delimiter, literal=True).sum()
+            )
+            n_delimiters -= sum(column.item() for column in quoted)
+        return n_delimiters == (frame.height + 1) * (frame.width - 1)
+
+    def _split(self, block: bytes, request: Wanted, lines: Lines, line: int) -> tuple[Chunk, int]:
+        """The chunk, and the number of the last line read."""
+        text = block[len(self._header) :].decode()
+        records = Records(text, self._delimiter, name=self.name, lines_before=line, more=lines)
+        width = len(self._names)
+        rows, row_lines = [], []
+        for first, row in records:
+            if "".join(row).strip():
+                rows.append(row if len(row) == width else self._fitted(row, first))
+                row_lines.append(first)
+        columns = {p: objects([row[p].strip() for row in rows]) for p in request.positions}
+        return Chunk(len(rows), columns, row_lines, rows[-1] if rows else ()), records.line
+
+    def _fitted(self, row: list[str], line: int) -> list[str]:
+        """A row may differ from the header only by delimiters at the end."""
+        width = len(self._names)
+        lacks_nothing = all(name.startswith("Unnamed: ") for name in self._names[len(row) :])
+        if lacks_nothing and not "".join(row[width:]).strip():
+            return (row + [""] * width)[:width]
+        raise SourceError(
+            f"{self.name}, line {line:,} has {len(row):,} field(s) where the "
+            f"{'header' if self.is_named else 'first row'} has {width:,}: "
+            f"{self._delimiter.join(row)[:60]!r}; correct the line, or see --delimiter, "
+            "--skip-rows and --baskets"
+        )
+
+
+def _cells(frame: pl.DataFrame, request: Wanted, worded: set[int]) -> dict[int, Cells]:
+    """The requested columns. Adds to `worded` those that held more than plain numbers."""
+    series = frame.get_columns()
+    columns = {p: _stripped(series[p]) for p in request.verbatim}
+    for position in request.numbers:
+        if series[position].dtype == pl.Float64:
+            columns[position] = series[position].to_numpy()
+            continue
+        assert request.style is not None
+        columns[position], is_plain = _numbers(series[position], request.style)
+        if not is_plain:
+            worded.add(position)
+    return columns
+
+
+def _stripped(texts: pl.Series) -> Cells:
+    # A Polars expression has a fixed cost, which the short columns of a wide file do not repay.
+    if len(texts) < 1000:
+        return objects([(text or "").strip() for text in texts.to_list()])
+    return texts.str.strip_chars().fill_null("").to_numpy()
+
+
+def _count(block: bytes, character: str) -> int:
+    """Several times faster than `bytes.count`."""
+    return int(np.count_nonzero(np.frombuffer(block, np.uint8) == ord(character)))
+
+
+def _numbers(texts: pl.Series, style: NumberStyle) -> tuple[Cells, bool]:
+    """The numbers, and whether all were plain. The text itself if some cell is no number."""
+    pointed = texts.str.replace(",", ".", literal=True) if style.decimal == "," else texts
+    numbers = pointed.cast(pl.Float64, strict=False)
+    is_odd = numbers.is_null() & texts.is_not_null()
+    if style.mistrusts_points:
+        is_odd |= texts.str.contains(".", literal=True)
+    places = is_odd.arg_true()
+    if places.is_empty():
+        return numbers.to_numpy(), True
+    odd = texts.gather(places).to_list()
+    try:
+        parsed = {text: style.parse(text) for text in set(odd)}
+    except ValueError:
+        return texts.to_numpy(), False
+    values = numbers.to_numpy(writable=True)
+    values[places.to_numpy()] = [parsed[text] for text in odd]
+    return values, False
+
+
+def _is_blank(name: str, dtype: pl.DataType) -> pl.Expr:
+    column = pl.col(name)
+    return column.str.strip_chars().fill_null("") == "" if dtype == pl.String else column.is_null()
+
+
+def _single_spaced(block: bytes) -> bytes:
+    if not any(gap in block for gap in (b"  ", b"\t", b"\n ", b" \n", b" \r")):
+        return block
+    return b"".join(b" ".join(line.split()) + b"\n" for line in block.splitlines())

@@ -1,0 +1,160 @@
+"""JSON Lines: one object a line. A line that holds a list is one cell."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from functools import cached_property
+from itertools import chain, islice
+from typing import Any
+
+import orjson
+
+from birchdb.errors import SourceError
+from birchdb.forks import is_polars_usable
+from birchdb.sources.background import map_ahead
+from birchdb.sources.cells import objects
+from birchdb.sources.open import ReadOptions
+from birchdb.sources.tabular import (
+    BASKET_COLUMN,
+    MAX_COLUMNS,
+    Chunk,
+    TabularSource,
+    Wanted,
+    too_many_columns,
+)
+from birchdb.sources.text.file import TextFile
+
+_BLOCK_BYTES = 2**20
+_MOST_NAME_CHARACTERS = 10_000  # Past this, compiling the pattern takes longer than it saves.
+_SCALAR = (
+    r"(?:-?(?:0|[1-9][0-9]*)(?:\.[0-9]+)?(?:[eE][+-]?[0-9]+)?|null|true|false"
+    r'|"(?:[^"\\\x00-\x1f]|\\["\\/bfnrt]|\\u[0-9a-fA-F]{4})*")'
+)
+
+
+class JsonLinesSource(TabularSource):
+    def __init__(self, text: TextFile, options: ReadOptions) -> None:
+        super().__init__(options, text.name)
+        self._text = text
+        self._list_name = BASKET_COLUMN if options.baskets else "x"
+
+    @cached_property
+    def _names(self) -> Sequence[str]:
+        """Takes a pass over the file, since a field may first appear on the last line."""
+        names: dict[str, Any] = {}
+        start = self._text.start
+        blocks = chain(islice(self._blocks(0), int(start > 0)), self._blocks(start))
+        tasks = ((first, block, tuple(names)) for first, block in blocks)
+        for (first, block, _), is_known in map_ahead(lambda task: _has_only(*task[1:]), tasks):
+            for record in () if is_known else self._records(first, block)[2]:
+                names.update(record)
+            if len(names) > MAX_COLUMNS:
+                raise SourceError(too_many_columns(self.name))
+        return list(names)
+
+    def _chunks(self, request: Wanted) -> Iterator[Chunk]:
+        is_plain = not request.verbatim and not request.is_sample and is_polars_usable()
+        blocks = self._blocks(0 if request.is_sample else self._text.start)
+        tasks = ((first, block, is_plain) for first, block in blocks)
+        for (first, block, _), chunk in map_ahead(
+            lambda task: self._plain_numbers(task[1], request) if task[2] else None,
+            tasks,
+            may_pass=lambda task: task[2],
+        ):
+            if chunk:
+                yield chunk
+                continue
+            is_plain = False
+            numbers, lines, records = self._records(first, block)
+            columns = {}
+            for position in request.positions:
+                name = self._names[position]
+                values = [record.get(name) for record in records]
+                if not request.is_sample and position in request.verbatim:
+                    values = _as_written(name, values, lines)
+                columns[position] = objects(values)
+            yield Chunk(len(records), columns, numbers)
+
+    def _plain_numbers(self, block: bytes, request: Wanted) -> Chunk | None:
+        """Polars is quicker, and refuses whatever is neither a number nor null."""
+        import polars as pl
+
+        schema = {self._names[position]: pl.Float64 for position in request.numbers}
+        try:
+            frame = pl.read_ndjson(block, schema=schema)
+        except pl.exceptions.PolarsError:
+            return None
+        columns = zip(request.numbers, frame.get_columns(), strict=True)
+        return Chunk(frame.height, {position: column.to_numpy() for position, column in columns})
+
+    def _blocks(self, start: int) -> Iterator[tuple[int, bytes]]:
+        """Each with the number of its first line."""
+        first = self._text.skipped_lines + 1
+        with self._text.open(start) as file:
+            while block := file.block(_BLOCK_BYTES):
+                yield first, block
+                first += block.count(b"\n")
+
+    def _records(
+        self, first: int, block: bytes
+    ) -> tuple[Sequence[int], list[bytes], list[dict[str, Any]]]:
+        """The numbers, texts and records of the lines that are not blank."""
+        every_line = block.splitlines()
+        with suppress(orjson.JSONDecodeError):
+            records = list(map(orjson.loads, every_line))
+            if set(map(type, records)) == {dict}:
+                return range(first, first + len(records)), every_line, records
+        numbers = [n for n, line in enumerate(every_line, first) if line.strip()]
+        lines = [every_line[number - first] for number in numbers]
+        return numbers, lines, list(map(self._record, numbers, lines))
+
+    def _record(self, number: int, line: bytes) -> dict[str, Any]:
+        try:
+            value = orjson.loads(line)
+        except orjson.JSONDecodeError:
+            value = self._lenient(number, line.decode())
+        if isinstance(value, dict):
+            return value
+        if isinstance(value, list) and not (value and isinstance(value[0], dict | list)):
+            return {self._list_name: value}
+        what = "one JSON array of rows" if isinstance(value, list) else "a bare value"
+        raise SourceError(
+            f"{self.name}, line {number:,} is {what}; JSON Lines has one object on each line"
+        )
+
+    def _lenient(self, number: int, line: str) -> Any:
+        """Python's own writer puts out NaN and Infinity, which only its own reader takes."""
+        try:
+            return json.loads(line)
+        except (ValueError, RecursionError) as error:
+            raise SourceError(
+                f"{self.name}, line {number:,} is not valid JSON "
+                f"({getattr(error, 'msg', 'too long or too deep')}): {line[:40]!r}; "
+                "JSON Lines has one whole object on each line"
+            ) from None
+
+
+def _has_only(block: bytes, names: tuple[str, ...]) -> bool:
+    """Whether each line is surely a valid object of these fields, so that none need be parsed."""
+    if not (0 < sum(map(len, names)) <= _MOST_NAME_CHARACTERS and is_polars_usable()):
+        return False
+    import polars as pl
+
+    spellings = {json.dumps(name, ensure_ascii=only) for name in names for only in (True, False)}
+    value = rf"(?:{_SCALAR}|\[(?:{_SCALAR}(?:, ?{_SCALAR})*)?\])"
+    try:
+        field = f"(?:{'|'.join(map(pl.escape_regex, sorted(spellings)))}): ?{value}"
+        pattern = rf"\A(?:\{{{field}(?:, ?{field})*\}}\r?\n)*\z"
+        return bool(pl.Series([block.decode()]).str.contains(pattern).item())
+    except (UnicodeError, pl.exceptions.PolarsError):
+        return False
+
+
+def _as_written(name: str, values: list[Any], lines: list[bytes]) -> list[Any]:
+    """Numbers as their text: as floats, 1.10 and a 20-digit key would lose digits."""
+    return [
+        json.loads(line, parse_float=str, parse_int=str)[name] if type(value) is float else value
+        for value, line in zip(values, lines, strict=True)
+    ]

@@ -1,0 +1,1 @@
+"""A CF-tree's pages as rows."""

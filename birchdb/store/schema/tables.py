@@ -1,0 +1,195 @@
+"""The tables that all trees share, besides their pages. docs/sql.md describes each."""
+
+from typing import Any
+
+from sqlalchemy import (
+    JSON,
+    BigInteger,
+    Boolean,
+    Column,
+    DateTime,
+    Double,
+    Integer,
+    LargeBinary,
+    Table,
+    Text,
+)
+
+from birchdb.store.schema.page_tables import metadata
+
+_TIME = DateTime(timezone=True)
+
+
+def _required(name: str, kind: Any) -> Column[Any]:
+    return Column(name, kind, nullable=False)
+
+
+def _tree_table(name: str, key: dict[str, Any], *columns: Column[Any]) -> Table:
+    key_columns = [
+        Column(column, kind, primary_key=True, autoincrement=False)
+        for column, kind in {"tree_id": Integer, **key}.items()
+    ]
+    return Table(name, metadata, *key_columns, *columns)
+
+
+def _run_table(name: str, key: dict[str, Any], *columns: Column[Any]) -> Table:
+    return _tree_table(name, {"run_id": Integer, **key}, *columns)
+
+
+trees = Table(
+    "birchdb_trees",
+    metadata,
+    Column("tree_id", Integer, primary_key=True),
+    Column("name", Text, nullable=False, unique=True),
+    Column("prefix", Text, nullable=False, unique=True),
+    _required("uid", Text),
+    _required("created_at", _TIME),
+    _required("revision", BigInteger),
+    _required("options", JSON),
+    Column("layout", JSON),
+    Column("settings", JSON),
+    _required("source", JSON),
+    _required("policy", JSON),
+    _required("merged", JSON),
+    _required("sample", JSON),
+    Column("aged_at", Double),
+    Column("run_id", Integer),
+    _required("next_cluster_id", Integer),
+    sqlite_autoincrement=True,
+)
+
+jobs = Table(
+    "birchdb_jobs",
+    metadata,
+    Column("job_id", BigInteger().with_variant(Integer, "sqlite"), primary_key=True),
+    _required("tree_id", Integer),
+    _required("tree", Text),
+    _required("verb", Text),
+    _required("started_at", _TIME),
+    Column("finished_at", _TIME),
+    _required("status", Text),
+    _required("rows_added", BigInteger),
+    _required("rows_updated", BigInteger),
+    _required("rows_deleted", BigInteger),
+    _required("rows_skipped", BigInteger),
+    Column("message", Text),
+    sqlite_autoincrement=True,
+)
+
+marks = _tree_table(
+    "birchdb_marks",
+    {"source": Text},
+    Column("path", Text),
+    _required("rows_done", BigInteger),
+    Column("cursor", JSON),
+    Column("opening", Text),
+)
+
+contents = _tree_table(
+    "birchdb_contents",
+    {"source": Text, "edition": Integer},
+    _required("n_rows", BigInteger),
+    _required("rows_digest", Text),
+    _required("is_distinctive", Boolean),
+    Column("n_bytes", BigInteger),
+    Column("bytes_digest", Text),
+    Column("open_end", JSON),
+    Column("column_order", JSON),
+)
+
+samples = _tree_table(
+    "birchdb_samples",
+    {"entry_id": BigInteger},
+    _required("priority", BigInteger),
+    _required("n", Double),
+    _required("items", Text),
+)
+
+generations = _tree_table(
+    "birchdb_generations",
+    {"generation": Integer},
+    _required("source", Text),
+    _required("is_visible", Boolean),
+    Column("run_id", Integer),
+    _required("counts", JSON),
+    _required("mark", JSON),
+)
+
+runs = _run_table(
+    "birchdb_runs",
+    {},
+    _required("created_at", _TIME),
+    _required("method", Text),
+    _required("k", Integer),
+    _required("options", JSON),
+    _required("tree_version", BigInteger),
+    _required("n", Double),
+    _required("n_entries", BigInteger),
+    Column("squared_error", Double),
+    Column("weighted_diameter", Double),
+    Column("silhouette", Double),
+    _required("origin", JSON),
+    _required("factors", JSON),
+)
+
+clusters = _run_table(
+    "birchdb_clusters",
+    {"cluster_id": Integer},
+    _required("n", Double),
+    _required("n_outliers", Double),
+    _required("n_labelled", BigInteger),
+    Column("radius", Double),
+    Column("diameter", Double),
+    _required("center", JSON),
+    _required("spread", JSON),
+)
+
+lineage = _run_table(
+    "birchdb_lineage",
+    {"position": Integer},
+    Column("from_cluster", Integer),
+    Column("to_cluster", Integer),
+    _required("n", Double),
+    _required("event", Text),
+)
+
+k_scores = _run_table("birchdb_k_scores", {"k": Integer}, Column("score", Double))
+
+prototypes = _run_table(
+    "birchdb_prototypes",
+    {"position": Integer},
+    _required("cluster_id", Integer),
+    _required("outlier_distance", Double),
+    _required("vector", LargeBinary),
+)
+
+assignments = _run_table(
+    "birchdb_assignments",
+    {"entry_id": BigInteger},
+    _required("leaf", Integer),
+    _required("is_outlier", Boolean),
+    _required("cluster_id", Integer),
+    _required("n", Double),
+)
+
+leaves = _run_table(
+    "birchdb_leaves",
+    {"leaf": Integer},
+    _required("n", Double),
+    _required("mean", LargeBinary),
+    _required("ssd", LargeBinary),
+)
+
+merges = _run_table(
+    "birchdb_merges",
+    {"step": Integer},
+    _required("left_id", Integer),
+    _required("right_id", Integer),
+    _required("height", Double),
+    _required("n_leaves", Integer),
+)
+
+# Kept for the latest run alone; the history tables are kept until `maintain` prunes them.
+MODEL_TABLES = (prototypes, assignments, leaves, merges)
+HISTORY_TABLES = (runs, clusters, lineage, k_scores)
+TREE_TABLES = (marks, contents, samples, generations, *HISTORY_TABLES, *MODEL_TABLES)

@@ -1,0 +1,87 @@
+"""The two tables that each tree has to itself, because its keys decide their columns."""
+
+from typing import Any
+
+from sqlalchemy import (
+    BigInteger,
+    Boolean,
+    Column,
+    Double,
+    Integer,
+    LargeBinary,
+    MetaData,
+    Table,
+    Text,
+)
+
+from birchdb.store.db.transaction import Transaction, quote
+from birchdb.store.layout import Layout
+
+# Keys are only ever compared for equality, which is quickest byte by byte.
+_KEY_TEXT = Text().with_variant(Text(collation="C"), "postgresql")
+_KEY_INTEGER = BigInteger().with_variant(Integer, "sqlite")  # Only this type can be the rowid.
+
+
+def key_columns(layout: Layout) -> list[Column[Any]]:
+    return [
+        Column(
+            name,
+            _KEY_INTEGER if key.is_integer else _KEY_TEXT,
+            primary_key=True,
+            autoincrement=False,
+        )
+        for name, key in zip(layout.key_columns, layout.keys, strict=True)
+    ]
+
+
+def value_columns(layout: Layout) -> list[str]:
+    if layout.has_value_columns:
+        return [f"f{position}" for position in range(layout.width)]
+    return ["packed"]
+
+
+def labels_table(tree_id: int, layout: Layout) -> Table:
+    return Table(
+        f"birchdb_labels_{tree_id}",
+        MetaData(),
+        Column("generation", Integer, primary_key=True),
+        *(key_columns(layout) or [Column("row_number", BigInteger, primary_key=True)]),
+        Column("cluster_id", Integer),
+        Column("distance", Double),
+        Column("is_outlier", Boolean),
+        sqlite_with_rowid=False,
+    )
+
+
+def rows_table(tree_id: int, layout: Layout) -> Table:
+    """Each keyed row as it was last read, so that it can be subtracted exactly."""
+    value_type = Double if layout.has_value_columns else LargeBinary
+    is_keyed_by_rowid = [key.is_integer for key in layout.keys] == [True]
+    return Table(
+        f"birchdb_rows_{tree_id}",
+        MetaData(),
+        *key_columns(layout),
+        Column("entry_id", BigInteger, nullable=False),
+        Column("stamp", BigInteger, nullable=False),
+        Column("digest", BigInteger, nullable=False),  # Of the values and weight; 0 if skipped.
+        Column("weight", Double),
+        *(Column(name, value_type) for name in value_columns(layout)),
+        # SQLite keeps large rows better apart from their key's index.
+        sqlite_with_rowid=is_keyed_by_rowid or not layout.has_value_columns,
+    )
+
+
+def create(tx: Transaction, tree_id: int, layout: Layout) -> None:
+    labels = labels_table(tree_id, layout)
+    labels.create(tx.connection)
+    if tx.is_postgres:  # Statistics make each new generation look empty, and its joins quadratic.
+        tx.sql(f"ALTER TABLE {labels.name} ALTER generation SET STATISTICS 0")
+    if layout.tracks_rows:
+        rows_table(tree_id, layout).create(tx.connection)
+
+
+def drop(tx: Transaction, tree_id: int) -> None:
+    # Further along the search path, another tree may have the same id.
+    schema = tx.scalar("SELECT current_schema()::text") if tx.is_postgres else "main"
+    for kind in ("labels", "rows"):
+        tx.sql(f"DROP TABLE IF EXISTS {quote(schema)}.birchdb_{kind}_{tree_id}")

@@ -1,0 +1,1 @@
+"""Building a tree again from its leaf entries."""

@@ -1,0 +1,1 @@
+"""Taking rows out of a tree."""

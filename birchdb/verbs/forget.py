@@ -1,0 +1,126 @@
+"""`forget` and `condense`: taking rows out of a tree, and making its summary smaller."""
+
+from collections.abc import Iterable
+from contextlib import closing
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from birchdb.changes.inputs import Input
+from birchdb.changes.keyed.tracker import delete_rows
+from birchdb.changes.parsed import Reading, only, usable
+from birchdb.errors import InvalidValueError
+from birchdb.handle.job import Job
+from birchdb.handle.open_tree import OpenTree, Writer
+from birchdb.labels.coverage import rules_for, selection_for
+from birchdb.progress import track
+from birchdb.results import Condensed
+from birchdb.sources import cells
+from birchdb.sources.columns import match_columns
+from birchdb.sources.interface import Batch, Selection
+from birchdb.store.pages.page_head import Head, read_head
+from birchdb.store.rows import Keys
+from birchdb.tree.settings import TreeSettings
+from birchdb.verbs.insert import as_weights
+
+_THIN_PAGES = 0.2  # Pages filled less than this on average are worth a rebuild.
+_FEW_PAGES = 10
+
+
+def forget_keys(tree: OpenTree, job: Job, keys: Any) -> int:
+    layout = tree.refresh().shape
+    if not layout.tracks_rows:
+        raise InvalidValueError(
+            f"tree {tree.record.name!r} keeps no rows by key; give their values"
+        )
+    if hasattr(keys, "columns"):
+        raise InvalidValueError("keys is a list; to forget a frame's keys, pass it as the source")
+    if isinstance(keys, str) or not hasattr(keys, "__iter__"):
+        keys = [keys]
+    rows = [tuple(key) if isinstance(key, tuple | list | np.ndarray) else (key,) for key in keys]
+    if any(len(row) != len(layout.keys) for row in rows):
+        names = ", ".join(key.name for key in layout.keys)
+        raise InvalidValueError(f"each key of this tree is {len(layout.keys)} value(s): {names}")
+    columns = [
+        cells.to_keys(cells.objects(column)) for column in zip(*dict.fromkeys(rows), strict=True)
+    ]
+    rules = rules_for(tree.record, "the keys")
+    return _delete(tree, job, [rules.typed_keys(columns, 0)] if rows else [])
+
+
+def forget_source(tree: OpenTree, job: Job, found: Input, weights: Any) -> int:
+    """All the source's rows leave, or none does."""
+    record = tree.refresh()
+    layout = record.shape
+    rules = rules_for(record, found.name)
+    if weights is not None and layout.tracks_rows:
+        raise InvalidValueError("a keyed tree knows its rows' weights; leave weights out")
+    if weights is None and record.aged_at is not None:
+        raise InvalidValueError(
+            f"tree {record.name!r} ages, so its rows weigh less than they did; let them fade, or "
+            "pass what each weighs now as `weights` from Python"
+        )
+    with closing(Reading(rules)) as reading:
+        with found.opened(baskets=layout.kind == "baskets" and not layout.tracks_rows) as source:
+            if layout.tracks_rows:
+                names = tuple(match_columns([key.name for key in layout.keys], source))
+                batches = source.batches(Selection(names, names, categorical=True))
+                keys = [rules.typed_keys(batch.keys, 0) for batch in batches]
+            else:
+                reading.read(source.batches(selection_for(record, source, keys=False)))
+        if layout.tracks_rows:
+            return _delete(tree, job, keys)
+        if weights is None:
+            return _subtract(tree, job, reading.batches())
+        weights = as_weights(weights, reading.n_rows)
+        weighted = (replace(rows, weights=weights) for rows in reading.batches(reading.n_rows))
+        return _subtract(tree, job, (rules.checked(rows, 0)[0] for rows in weighted))
+
+
+def _delete(tree: OpenTree, job: Job, chunks: list[Keys]) -> int:
+    with tree.writing() as writer:
+        deleted = sum(delete_rows(writer, keys) for keys in chunks)
+        _compact(writer)
+        job.count(writer, deleted=deleted)
+    return deleted
+
+
+def _subtract(tree: OpenTree, job: Job, batches: Iterable[Batch]) -> int:
+    deleted = 0
+    with tree.writing() as writer:
+        with writer.summary() as summary:
+            for batch in batches:
+                rows = only(batch, usable(writer.record.shape, batch))
+                summary.forget_values(rows.values, rows.weights)
+                deleted += len(rows)
+        _compact(writer)
+        job.count(writer, deleted=deleted)
+    return deleted
+
+
+def has_thin_pages(head: Head, settings: TreeSettings) -> bool:
+    room = head.n_nodes * settings.leaf_size
+    return head.n_nodes > _FEW_PAGES and head.n_entries < _THIN_PAGES * room
+
+
+def _compact(writer: Writer) -> None:
+    """A thin page merges only with a sibling, which a large deletion may not have left it."""
+    settings = writer.record.settings
+    if not (settings and writer.record.shape.is_numeric):
+        return
+    if has_thin_pages(read_head(writer.tx, writer.tree_id), settings):
+        with writer.summary() as engine:
+            engine.condense(engine.n_entries)
+
+
+def condense(tree: OpenTree, max_entries: int | None, rescale: bool) -> Condensed:
+    with tree.writing() as writer:
+        before, settings = writer.size().n_entries, writer.record.settings
+        is_numeric = writer.record.shape.is_numeric
+        if rescale and not (settings and settings.scale == "standard"):
+            raise InvalidValueError(f"tree {writer.record.name!r} has scale=none, so none to renew")
+        with track("Condensing"), writer.summary() as summary:
+            summary.condense(max_entries, **({"rescale": rescale} if is_numeric else {}))
+            threshold = float(summary.threshold) if is_numeric else 0.0
+        return Condensed(before, writer.size().n_entries, threshold)

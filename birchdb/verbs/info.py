@@ -1,0 +1,43 @@
+"""Describing a tree from a few small rows, without loading its pages, NumPy or numba."""
+
+from dataclasses import asdict
+from typing import Any
+
+from birchdb import clock
+from birchdb.handle.open_tree import OpenTree
+from birchdb.runs.publish import describe_run
+from birchdb.store import job_log
+from birchdb.store.pages import page_reads
+from birchdb.store.schema import views
+
+
+def describe(tree: OpenTree) -> dict[str, Any]:
+    with tree.reading() as access:
+        record, size = access.record, access.size()
+        layout = record.layout
+        description: dict[str, Any] = {
+            "name": record.name,
+            "database": tree.store.address,
+            "kind": layout.kind if layout else None,
+            "n": size.n,
+            "n_entries": size.n_entries,
+            "columns": layout.columns if layout else [],
+            "keys": [key.name for key in layout.keys] if layout else [],
+            "weight": layout.weight if layout else None,
+            "settings": asdict(record.settings) if record.settings else record.options,
+            "source": record.source.get("name"),
+            "policy": record.policy,
+            "relations": views.names(record.prefix, layout) if layout else [],
+            "n_labels": access.labels.totals().total() if layout else 0,
+            "run": describe_run(access).to_dict() if record.run_id else None,
+            "jobs": job_log.recent_jobs(access.tx, access.tree_id, 5),
+        }
+        if layout and layout.is_numeric:
+            head = page_reads.read_head(access.tx, access.tree_id)
+            shown = ("height", "n_nodes", "n_set_aside", "threshold", "rebuilds", "scale_frozen")
+            description |= {name: getattr(head, name) for name in shown}
+    for job in description["jobs"]:
+        job |= {
+            name: clock.in_utc(job[name]) for name in ("started_at", "finished_at") if job[name]
+        }
+    return description

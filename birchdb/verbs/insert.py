@@ -1,0 +1,106 @@
+"""Rows from memory, in one transaction. Unlike `ingest`, the same rows twice count twice."""
+
+from contextlib import ExitStack
+from typing import Any
+
+import numpy as np
+
+from birchdb.arrays import Floats
+from birchdb.changes.parsed import RowRules, only
+from birchdb.changes.plan import Plan, is_bare_matrix, plan_ingest, require_same_columns, select
+from birchdb.errors import InvalidValueError
+from birchdb.handle.job import Job
+from birchdb.handle.open_tree import OpenTree
+from birchdb.handle.tree_options import kind_of
+from birchdb.limits import MAX_WEIGHT
+from birchdb.options import ColumnOptions, IngestOptions
+from birchdb.sources.interface import Batch
+from birchdb.sources.open import ReadOptions, as_matrix, open_source
+from birchdb.store.layout import Layout
+from birchdb.tree.errors import BadValueAt
+
+
+def insert(tree: OpenTree, data: Any, weights: Any, columns: ColumnOptions) -> None:
+    if isinstance(data, str | bytes) or hasattr(data, "__fspath__"):
+        raise InvalidValueError("insert takes an array or a data frame; for a file, use ingest")
+    record = tree.record if tree.record.layout else tree.refresh()
+    layout = record.layout
+    if columns.key or (layout and layout.tracks_rows):
+        _upsert(tree, data, weights, columns)
+        return
+    plan = None
+    if layout and is_bare_matrix(layout, data) and not columns.given():
+        batch = Batch(as_matrix(data))
+    else:
+        kind = layout.kind if layout else kind_of(record.options)
+        source = open_source(data, ReadOptions(baskets=kind == "baskets"))
+        if layout and record.settings:
+            require_same_columns(record, columns)
+            selection = select(
+                record, source, keys=False, weight=weights is None and source.is_named
+            )
+            plan = Plan(layout, record.settings, selection)
+        else:
+            plan = plan_ingest(record, source, columns, {})
+        layout = plan.layout
+        if is_bare_matrix(layout, data) and not columns.given():
+            batch = Batch(as_matrix(data))
+        else:
+            batch = Batch.joined(
+                list(source.batches(plan.selection)) or [Batch(np.empty((0, layout.width)))]
+            )
+    _add(tree, plan, layout, _weighted(batch, weights))
+
+
+def as_weights(weights: Any, count: int) -> Floats:
+    try:
+        array = np.ascontiguousarray(weights, np.float64)
+    except (TypeError, ValueError):
+        raise InvalidValueError("weights must be numbers") from None
+    if array.shape != (count,):
+        raise InvalidValueError(
+            f"expected {count:,} weights, one a row, not the shape {array.shape}"
+        )
+    return array
+
+
+def _weighted(batch: Batch, weights: Any) -> Batch:
+    if weights is not None and batch.weights is not None:
+        raise InvalidValueError("give weights or a weight column, not both")
+    return batch if weights is None else Batch(batch.values, [], as_weights(weights, len(batch)))
+
+
+def _add(tree: OpenTree, plan: Plan | None, layout: Layout, batch: Batch) -> None:
+    weights = batch.weights
+    if weights is not None and not ((weights >= 0) & (weights <= MAX_WEIGHT)).all():
+        _explain(layout, batch)
+    kept = batch if weights is None else only(batch, weights > 0)
+    try:
+        with tree.writing() as writer:
+            if plan:
+                plan.adopt(writer)
+            if len(kept):
+                with writer.summary() as summary:
+                    summary.insert(kept.values, kept.weights)
+    except BadValueAt:
+        _explain(layout, batch)
+        raise
+
+
+def _explain(layout: Layout, batch: Batch) -> None:
+    """The engine finds a bad value quickly; this says where it is, in the tree's own names."""
+    RowRules(layout, "the batch", "error", first_row=0).checked(batch, 0)
+
+
+def _upsert(tree: OpenTree, data: Any, weights: Any, columns: ColumnOptions) -> None:
+    from birchdb.changes.ingest import Ingest
+    from birchdb.changes.inputs import Input
+
+    if weights is not None:
+        raise InvalidValueError(
+            "a keyed tree takes its weights from a column; name it with weight="
+        )
+    options = IngestOptions(mode="upsert", missing="error")
+    job = Job(tree, "insert", logged=False)
+    with ExitStack() as cleanup:
+        Ingest(tree, job, Input("the batch", data), columns, options, {}).perform(cleanup)
