@@ -14,8 +14,9 @@ from birchdb.changes.dask.workers import Workers
 from birchdb.handle.open_tree import Access, OpenTree
 from birchdb.labels.coverage import rules_for
 from birchdb.labels.renew import Renewal
+from birchdb.methods.models.interface import Labels, Model
+from birchdb.methods.models.prototypes import NearestPrototype
 from birchdb.results import Labelled
-from birchdb.runs.models import Labeller, Labels, NearestPrototype
 from birchdb.runs.publish import Staged
 from birchdb.runs.refine import add_sums, sums_near_centres
 from birchdb.store.layout import LABEL_FIELDS
@@ -35,9 +36,9 @@ class PartitionRows:
         )
         return add_sums(model, (visit.result for _, visit in visits if visit.result is not None))
 
-    def predictions(self, labeller: Labeller, run_id: int) -> Iterator[dict[str, Any]]:
+    def predictions(self, model: Model, run_id: int) -> Iterator[dict[str, Any]]:
         """The columns of TREE_labels, for each partition."""
-        task = self._errand(partial(label_rows, labeller))
+        task = self._errand(partial(label_rows, model))
         none = Labels(np.empty(0, np.int64), np.empty(0), np.empty(0, bool))
         for partition, visit in self.workers.visits("Labelling partitions", task):
             answers = [
@@ -46,9 +47,7 @@ class PartitionRows:
             identity = {"source": partition.name, "row_number": 1 + np.arange(len(answers[0]))}
             yield identity | dict(zip(LABEL_FIELDS, [*answers, run_id], strict=True))
 
-    def stage(
-        self, labeller: Labeller, run_id: int, renewal: Renewal
-    ) -> tuple[list[Staged], Labelled]:
+    def stage(self, model: Model, run_id: int, renewal: Renewal) -> tuple[list[Staged], Labelled]:
         tree, name = self.tree, self.workers.source.input.name
         with tree.reading() as access:
             ledger = Ledger.read(access)
@@ -60,7 +59,7 @@ class PartitionRows:
             if last.get(each.source, {}).get("digest") == each.rows_digest
         ]
         task = ledger.task(
-            tree.record, rules_for(tree.record, name), partial(label_rows, labeller), done
+            tree.record, rules_for(tree.record, name), partial(label_rows, model), done
         )
         staged, report = {}, Labelled(name, run_id)
         for partition, visit in self.workers.visits("Labelling partitions", task):

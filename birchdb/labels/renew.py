@@ -20,8 +20,9 @@ from birchdb.store.schema import tables
 if TYPE_CHECKING:
     from birchdb.cf.features import Features
     from birchdb.labels.coverage import Coverage
+    from birchdb.methods.models.interface import Model
+    from birchdb.methods.models.prototypes import NearestPrototype
     from birchdb.runs.draft import Draft
-    from birchdb.runs.models import Labeller, NearestPrototype
 
 # A run with other values for these answers another question, so earlier labels do not carry over.
 _QUESTION = (
@@ -46,7 +47,7 @@ class Rows(Protocol):
         """One pass of refinement over all the rows."""
 
     def stage(
-        self, labeller: Labeller, run_id: int, renewal: Renewal
+        self, model: Model, run_id: int, renewal: Renewal
     ) -> tuple[list[Staged], Labelled]: ...
 
 
@@ -82,15 +83,13 @@ class LocalRows:
 
         return sums_near_centres(model, self.tree.record.shape, self._coverage(False).batches())
 
-    def stage(
-        self, labeller: Labeller, run_id: int, renewal: Renewal
-    ) -> tuple[list[Staged], Labelled]:
+    def stage(self, model: Model, run_id: int, renewal: Renewal) -> tuple[list[Staged], Labelled]:
         from birchdb.labels.stage import stage_labels
 
         coverage = self._coverage(renewal.keeps)
         if not (coverage.replacing or renewal.only_new(coverage.source)):
             coverage = self._coverage(False)
-        staged, report = stage_labels(self.tree, labeller, run_id, coverage)
+        staged, report = stage_labels(self.tree, model, run_id, coverage)
         return [staged], report
 
     def _coverage(self, only_new: bool) -> Coverage:
@@ -146,7 +145,7 @@ def label_and_publish(
     tree: OpenTree, rows: Rows, draft: Draft | None, relabel: str | None, passes: int
 ) -> Labelled:
     """The caller has the duty to publish."""
-    from birchdb.runs.models import load_labeller
+    from birchdb.runs.models import load_model
 
     if draft and passes:
         from birchdb.runs.refine import refined
@@ -157,9 +156,9 @@ def label_and_publish(
             draft = None
     with tree.reading() as access:
         run = draft.record if draft else access.published_run()
-        labeller = draft.labeller if draft else load_labeller(access, run)
+        model = draft.model if draft else load_model(access, run)
         renewal = Renewal.of(access, draft, relabel)
-    staged, report = rows.stage(labeller, run.run_id, renewal)
+    staged, report = rows.stage(model, run.run_id, renewal)
     publish(tree, draft, staged)
     _name_other_sources(tree)
     return report

@@ -8,9 +8,9 @@ import numpy as np
 from birchdb.changes.parsed import usable
 from birchdb.handle.open_tree import OpenTree, Writer
 from birchdb.labels.coverage import Coverage
+from birchdb.methods.models.interface import Labels, Model
 from birchdb.progress import track
 from birchdb.results import Labelled
-from birchdb.runs.models import Labeller, Labels
 from birchdb.runs.publish import Staged
 from birchdb.sources.background import read_ahead
 from birchdb.sources.interface import Batch
@@ -22,26 +22,26 @@ from birchdb.store.rows import Keys
 _ROWS_PER_COMMIT = 125_000
 
 
-def label_batch(labeller: Labeller, layout: Layout, batch: Batch) -> Labels:
+def label_batch(model: Model, layout: Layout, batch: Batch) -> Labels:
     rows = usable(layout, batch)
     if rows.all():
-        return labeller.label(batch.values)
+        return model.label(batch.values)
     count = len(batch)
     labels = Labels(np.full(count, -1), np.full(count, np.nan), np.zeros(count, bool))
-    for whole, part in zip(labels, labeller.label(batch.values[rows]), strict=True):
+    for whole, part in zip(labels, model.label(batch.values[rows]), strict=True):
         whole[rows] = part
     return labels
 
 
 def stage_labels(
-    tree: OpenTree, labeller: Labeller, run_id: int, coverage: Coverage
+    tree: OpenTree, model: Model, run_id: int, coverage: Coverage
 ) -> tuple[Staged, Labelled]:
     layout = tree.record.shape
     report = Labelled(coverage.source, run_id)
     with tree.writing() as writer:
         generation = writer.labels.begin(coverage.source).generation
     stamp = coverage.mark.get("stamp")
-    parts = _labelled(labeller, layout, coverage)
+    parts = _labelled(model, layout, coverage)
     with track("Labelling rows", coverage.count) as advance:
         for keys, labels in read_ahead(parts) if coverage.is_spooled else parts:
             with tree.writing() as writer:
@@ -55,7 +55,7 @@ def stage_labels(
 
 
 def _labelled(
-    labeller: Labeller, layout: Layout, coverage: Coverage
+    model: Model, layout: Layout, coverage: Coverage
 ) -> Generator[tuple[Keys, Labels], None, None]:
     """A commit's worth at a time. Labels are small, so that is many batches of wide rows."""
     batches, position = iter(coverage.batches()), coverage.first_row
@@ -63,7 +63,7 @@ def _labelled(
         keys, parts, start = [], [], position
         for batch in batches:
             keys.append(batch.keys or [position + 1 + np.arange(len(batch))])
-            parts.append(label_batch(labeller, layout, batch))
+            parts.append(label_batch(model, layout, batch))
             position += len(batch)
             if position - start >= _ROWS_PER_COMMIT:
                 break

@@ -14,6 +14,7 @@ from birchdb.limits import MAX_CLUSTERS
 
 if TYPE_CHECKING:
     from birchdb.methods.interface import Clustering, Entries, Request
+    from birchdb.methods.models.interface import Model
 
 # Up to this width, single linkage finds its edges with a k-d tree.
 MAX_KD_TREE_FEATURES = 4
@@ -170,3 +171,10 @@ def _external(clusterer: Any) -> Method:
     from birchdb.methods.external import as_method
 
     return as_method(clusterer)
+
+
+def model_of(method: str) -> type[Model]:
+    path = "vote.SampleVote" if method == "rock" else "prototypes.NearestPrototype"
+    module, name = path.split(".")
+    found: type[Model] = getattr(import_module(f"birchdb.methods.models.{module}"), name)
+    return found

@@ -7,8 +7,8 @@ import numpy as np
 
 from birchdb.arrays import Floats, Ints
 from birchdb.handle.open_tree import Access
+from birchdb.methods.models.interface import Model
 from birchdb.runs.ids import Link, match_ids
-from birchdb.runs.models import Labeller
 from birchdb.store.runs import RunRecord
 from birchdb.store.schema import tables
 
@@ -17,7 +17,7 @@ from birchdb.store.schema import tables
 class Draft:
     record: RunRecord
     follows: int | None  # The run that must still be the published one.
-    labeller: Labeller
+    model: Model
     clusters: list[dict[str, Any]]
     links: list[Link]
     k_scores: dict[int, float] = field(default_factory=dict)

@@ -3,7 +3,8 @@
 import numpy as np
 
 from birchdb.handle.open_tree import Access
-from birchdb.runs.models import NearestPrototype, load_labeller
+from birchdb.methods.models.prototypes import NearestPrototype
+from birchdb.runs.models import load_model
 from birchdb.store.pages import page_reads
 from birchdb.store.schema import tables
 
@@ -33,7 +34,7 @@ def scale_drift(access: Access) -> dict[str, float | None]:
 def fit_drift(access: Access) -> float | None:
     """Today's squared error a row around the published centres, over the run's own."""
     run = access.published_run()
-    model = load_labeller(access, run)
+    model = load_model(access, run)
     assert isinstance(model, NearestPrototype)
     clusters = access.runs.rows(tables.clusters, run.run_id)
     ids = np.array([row["cluster_id"] for row in clusters])

@@ -13,12 +13,12 @@ from birchdb.cf.features import Features
 from birchdb.errors import InvalidValueError
 from birchdb.handle.open_tree import Access, OpenTree
 from birchdb.methods.interface import Clustering, Entries, Request
+from birchdb.methods.models.prototypes import NearestPrototype
 from birchdb.methods.shared.nearest import nearest
 from birchdb.methods.shared.quality import measure
 from birchdb.methods.shared.sums import sums_by_cluster
 from birchdb.progress import track
 from birchdb.runs.draft import Draft, Predecessor
-from birchdb.runs.models import NearestPrototype
 from birchdb.runs.request import Asked
 from birchdb.store.db import bulk
 from birchdb.store.pages import page_reads
@@ -166,7 +166,7 @@ def _draft(
     shared = before.shared_weight(leaves.entry_ids, entry_labels, leaves.entry_weights, k)
     _add_replaced_weight(shared, before, leaves, cores)
     ids, links = before.match(shared, sizes)
-    model = partition.model
+    found = partition.model
     record = RunRecord(
         (before.run_id or 0) + 1,
         clock.now(),
@@ -190,12 +190,12 @@ def _draft(
     columns: dict[str, dict[str, Any]] = {tables.assignments.name: assignments}
     if partition.linkage is not None:
         columns |= _hierarchy_columns(features, partition.linkage)
-    labeller = NearestPrototype(
-        model.prototypes, ids[model.labels], model.limits, leaves.origin, leaves.factors
+    model = NearestPrototype(
+        found.prototypes, ids[found.labels], found.limits, leaves.origin, leaves.factors
     )
     outlying = np.bincount(labels, features.n * partition.is_outlier, k).astype(np.float64)
     clusters = cluster_rows(ids, sizes, outlying, cores, leaves.factors**2)
-    return Draft(record, before.run_id, labeller, clusters, links, partition.k_scores, columns)
+    return Draft(record, before.run_id, model, clusters, links, partition.k_scores, columns)
 
 
 def _cores(features: Features, labels: Ints, is_outlier: Flags, k: int) -> Features:

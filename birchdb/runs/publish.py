@@ -66,7 +66,7 @@ def _store_run(writer: Writer, draft: Draft) -> None:
     runs.add_rows(tables.lineage, run_id, links)
     scores = [{"k": int(k), "score": float(score)} for k, score in draft.k_scores.items()]
     runs.add_rows(tables.k_scores, run_id, scores)
-    prototypes = draft.labeller.columns()
+    prototypes = draft.model.to_rows()._asdict()
     prototypes["position"] = range(len(prototypes["vector"]))
     if tables.assignments.name not in draft.columns and draft.follows:
         runs.carry_assignments(draft.follows, run_id)

@@ -12,13 +12,14 @@ from birchdb.changes.parsed import only, usable
 from birchdb.errors import SourceError
 from birchdb.handle.open_tree import Access, OpenTree
 from birchdb.methods.interface import Clustering, Entries, Prototypes
+from birchdb.methods.models.prototypes import NearestPrototype
 from birchdb.methods.shared.quality import measure
 from birchdb.methods.shared.sums import sums_by_cluster
 from birchdb.progress import track
 from birchdb.runs.draft import Draft
 from birchdb.runs.entries import cluster_rows
 from birchdb.runs.ids import Link
-from birchdb.runs.models import NearestPrototype, load_labeller
+from birchdb.runs.models import load_model
 from birchdb.runs.request import require_centres
 from birchdb.sources.interface import Batch
 from birchdb.store.layout import Layout
@@ -35,7 +36,7 @@ def successor(access: Access) -> Draft:
     links = [Link(row["cluster_id"], row["cluster_id"], row["n"], "continued") for row in clusters]
     scores = {row["k"]: row["score"] for row in access.runs.rows(tables.k_scores, run.run_id)}
     record = replace(run, run_id=run.run_id + 1, created_at=clock.now())
-    return Draft(record, run.run_id, load_labeller(access, run), clusters, links, scores)
+    return Draft(record, run.run_id, load_model(access, run), clusters, links, scores)
 
 
 def refined(
@@ -44,7 +45,7 @@ def refined(
     """None where the source is not all of the tree, whose clusters it would then misdescribe."""
     with tree.reading() as access:
         whole, is_aged = access.size().n, access.record.policy.get("half_life")
-    model = draft.labeller
+    model = draft.model
     assert isinstance(model, NearestPrototype)
     by_id = {cluster["cluster_id"]: cluster["center"] for cluster in draft.clusters}
     centers = np.array([by_id[cluster_id] for cluster_id in model.cluster_ids.tolist()])
@@ -87,7 +88,7 @@ def refined(
         squared_error=quality.squared_error,
         weighted_diameter=quality.weighted_diameter,
     )
-    return replace(draft, record=record, labeller=model, clusters=clusters)
+    return replace(draft, record=record, model=model, clusters=clusters)
 
 
 def sums_near_centres(

@@ -2,101 +2,28 @@
 
 import logging
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
-from functools import cached_property
-from itertools import chain, count
-from typing import Any, Self
+from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
-import orjson
 
 from birchdb import clock
 from birchdb.arrays import Flags, Floats, Ints
 from birchdb.errors import CorruptionError, InvalidValueError
 from birchdb.handle.open_tree import Access, OpenTree, Writer
-from birchdb.methods.rock.method import MAX_SAMPLE, Itemsets, assign, rock
+from birchdb.methods.models.interface import Labels, Model
+from birchdb.methods.models.vote import SampleVote, are_baskets, as_itemsets
+from birchdb.methods.rock.method import MAX_SAMPLE, rock
 from birchdb.progress import track
 from birchdb.runs.draft import Draft, Predecessor
-from birchdb.runs.models import Labeller, Labels, load_labeller
+from birchdb.runs.models import load_model
 from birchdb.runs.request import Asked
 from birchdb.store.rows import NO_ENTRY
 from birchdb.store.runs import RunRecord
 from birchdb.store.samples import is_thin, read_sample
 from birchdb.store.schema import tables
-from birchdb.tree.errors import damage
 
 _TOP_ITEMS = 10
-
-Rows = Sequence[Sequence[Any]]  # A cell is text, None, or the items of a basket.
-Codes = dict[int, dict[str | None, int]]  # By column.
-
-
-def _is_baskets(rows: Rows) -> bool:
-    return bool(rows) and isinstance(rows[0][0], tuple | list)
-
-
-def _columns(rows: Rows) -> list[Iterable[str | None]]:
-    """Each column's values, or all the baskets' items as one column."""
-    if _is_baskets(rows):
-        return [chain.from_iterable(row[0] for row in rows)]
-    return list(zip(*rows, strict=True))
-
-
-def _encoded(rows: Rows, codes: Codes) -> Itemsets:
-    """Rows as sets of item numbers. An item that has no number yet is given one."""
-    if not rows:
-        return Itemsets.of([])
-    fresh = count(sum(map(len, codes.values())))
-    numbers = []
-    for position, column in enumerate(_columns(rows)):
-        known = defaultdict(fresh.__next__, codes.get(position, {None: -1}))
-        numbers.append(np.fromiter(map(known.__getitem__, column), np.int64))
-        codes[position] = known
-    items, span = np.column_stack(numbers).ravel(), next(fresh)
-    sizes = [len(row[0]) for row in rows] if _is_baskets(rows) else len(numbers)
-    owners = np.repeat(np.arange(len(rows)), sizes)
-    pairs = np.sort((owners * span + items)[items >= 0])
-    owners, items = np.divmod(pairs[np.diff(pairs, prepend=-1) > 0], span)
-    return Itemsets(np.searchsorted(owners, np.arange(len(rows) + 1)), items)
-
-
-@dataclass(frozen=True)
-class SampleVote:
-    rows: Rows
-    weights: Floats
-    cluster_ids: Ints
-    options: dict[str, Any]
-
-    @classmethod
-    def stored(cls, run: RunRecord, cluster_ids: Any, vectors: Any) -> Self:
-        try:
-            weights, rows = zip(*map(orjson.loads, vectors), strict=True)
-        except (ValueError, TypeError):
-            raise damage(f"run {run.run_id}'s model is unreadable") from None
-        return cls(list(rows), np.array(weights), np.array(cluster_ids), run.options)
-
-    @cached_property
-    def _sample(self) -> tuple[Itemsets, Codes]:
-        codes: Codes = {}
-        return _encoded(self.rows, codes), codes
-
-    def label(self, values: Any) -> Labels:
-        sample, codes = self._sample
-        places: dict[tuple[Any, ...], int] = {}  # Categorical rows repeat, and one vote is enough.
-        copy_of = [places.setdefault(row, len(places)) for row in map(tuple, values.tolist())]
-        rows = _encoded(list(places), dict(codes))
-        rule = [self.options[name] for name in ("theta", "assign", "neighbors")]
-        ids, distances, is_outlier = assign(rows, sample, self.weights, self.cluster_ids, *rule)
-        chosen = np.array(copy_of, np.int64)
-        return Labels(ids[chosen], distances[chosen], is_outlier[chosen])
-
-    def columns(self) -> dict[str, Any]:
-        vectors = [
-            orjson.dumps(pair) for pair in zip(self.weights.tolist(), self.rows, strict=True)
-        ]
-        limits = np.full(len(vectors), 1 - self.options["theta"])
-        return {"cluster_id": self.cluster_ids, "outlier_distance": limits, "vector": vectors}
 
 
 def draw_sample_again(writer: Writer) -> None:
@@ -162,15 +89,15 @@ def draft_categories(tree: OpenTree, asked: Asked) -> Draft:
         "cluster_id": ids[labels],
         "n": weights,
     }
-    labeller = SampleVote(*members, ids[labels[~is_outlier]], asked.options)
+    model = SampleVote(*members, ids[labels[~is_outlier]], asked.options)
     return Draft(
-        record, before.run_id, labeller, clusters, links, {}, {tables.assignments.name: assignments}
+        record, before.run_id, model, clusters, links, {}, {tables.assignments.name: assignments}
     )
 
 
-def _last_model(access: Access) -> Labeller | None:
+def _last_model(access: Access) -> Model | None:
     try:
-        return load_labeller(access, access.published_run()) if access.record.run_id else None
+        return load_model(access, access.published_run()) if access.record.run_id else None
     except CorruptionError:  # Clustering again is the cure for that.
         return None
 
@@ -179,7 +106,7 @@ def _clustered(values: Any, weights: Floats, asked: Asked, k: int | None) -> tup
     """Each sampled row's cluster, and whether it is an outlier that was only given the nearest."""
     rows, theta = values.tolist(), asked.options["theta"]
     with track(f"Clustering {len(rows):,} rows by rock"):
-        labels = rock(_encoded(rows, {}), weights, k, theta, by_degree=_is_baskets(rows))
+        labels = rock(as_itemsets(rows, {}), weights, k, theta, by_degree=are_baskets(rows))
     is_outlier = labels < 0
     if is_outlier.all():
         raise InvalidValueError(f"no two rows are as similar as theta={theta:g}; lower it")

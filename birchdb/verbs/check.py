@@ -144,9 +144,9 @@ def run_faults(access: Access) -> list[str]:
     if len(ids) != run.k or ids != set(cluster_ids):
         faults.append(f"run {run.run_id}'s clusters and model do not agree")
     if not access.record.shape.is_numeric:
-        from birchdb.runs.models import load_labeller
+        from birchdb.runs.models import load_model
 
-        load_labeller(access, run)
+        load_model(access, run)
     elif set(map(len, vectors)) - {8 * len(run.origin)}:
         faults.append(f"run {run.run_id}'s model has a vector without {len(run.origin)} values")
     return faults

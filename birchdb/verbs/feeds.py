@@ -62,8 +62,8 @@ class PartitionFeed:
         return self._rows
 
     def predictions(self, predictor: Predictor, *, keys: bool) -> Iterator[dict[str, Any]]:
-        run_id, labeller = predictor.model()
-        return self._rows.predictions(labeller, run_id)
+        run_id, model = predictor.model()
+        return self._rows.predictions(model, run_id)
 
 
 @contextmanager

@@ -15,8 +15,10 @@ from birchdb.compiled.threads import map_ranges
 from birchdb.handle.open_tree import OpenTree
 from birchdb.labels.coverage import rules_for, selection_for
 from birchdb.labels.stage import label_batch
+from birchdb.methods.models.interface import Model
+from birchdb.methods.models.prototypes import NearestPrototype
 from birchdb.methods.shared.nearest import rows_per_task
-from birchdb.runs.models import Labeller, NearestPrototype, load_labeller
+from birchdb.runs.models import load_model
 from birchdb.sources.interface import Batch
 from birchdb.sources.open import as_matrix
 from birchdb.store.layout import LABEL_FIELDS
@@ -32,34 +34,34 @@ class Predictor:
     """Keeps the model between calls, for as long as its run is the published one."""
 
     tree: OpenTree
-    _loaded: tuple[int, Labeller] | None = None
+    _loaded: tuple[int, Model] | None = None
 
-    def model(self) -> tuple[int, Labeller]:
+    def model(self) -> tuple[int, Model]:
         loaded = self._loaded
         with self.tree.reading() as access:
             if loaded is None or loaded[0] != access.record.run_id:
                 run = access.published_run()
-                self._loaded = loaded = run.run_id, load_labeller(access, run)
+                self._loaded = loaded = run.run_id, load_model(access, run)
         return loaded
 
     def ids_of_matrix(self, data: Any) -> Ints | None:
         """The quick way, for an array of plain numbers. None where it does not apply."""
         if not isinstance(data, np.ndarray) or data.dtype.kind not in "fiu":
             return None
-        _, labeller = self.model()
+        _, model = self.model()
         if not is_bare_matrix(self.tree.record.shape, data):
             return None
-        assert isinstance(labeller, NearestPrototype)
+        assert isinstance(model, NearestPrototype)
         points = as_matrix(data)
         ids = np.empty(len(points), np.int64)
 
         def is_plain(start: int, stop: int) -> bool:
-            index, distances = labeller.nearest(points[start:stop])
-            ids[start:stop] = labeller.ids_of(index)
+            index, distances = model.nearest(points[start:stop])
+            ids[start:stop] = model.ids_of(index)
             return bool(distances.max() < _SUSPECT_DISTANCE)
 
         # In pieces, what is only needed in passing stays in the processor's cache.
-        piece = rows_per_task(*labeller.prototypes.shape)
+        piece = rows_per_task(*model.prototypes.shape)
         if points.shape[1] > _NARROW or piece < _LEAST_PIECE:
             piece = max(len(points), 1)
         return ids if all(map_ranges(is_plain, len(points), piece)) else None
@@ -69,7 +71,7 @@ class Predictor:
 
         With keys, which is for printing, the whole source is checked before the first part.
         """
-        run_id, labeller = self.model()
+        run_id, model = self.model()
         layout = self.tree.record.shape
         with closing(self._batches(found, keys)) as batches:
             position = 0
@@ -80,7 +82,7 @@ class Predictor:
                     names = ["source", "row_number"]
                     identity = [found.name, position + 1 + np.arange(len(batch))]
                 position += len(batch)
-                answers = [*label_batch(labeller, layout, batch), run_id]
+                answers = [*label_batch(model, layout, batch), run_id]
                 yield dict(zip([*names, *LABEL_FIELDS], [*identity, *answers], strict=True))
 
     def _batches(self, found: Input, keys: bool) -> Generator[Batch, None, None]:

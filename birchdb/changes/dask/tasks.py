@@ -14,7 +14,7 @@ from birchdb.changes.parsed import Reading, RowRules, only, usable
 from birchdb.errors import InvalidValueError
 from birchdb.labels.coverage import selection_for
 from birchdb.labels.stage import label_batch
-from birchdb.runs.models import Labeller, Labels
+from birchdb.methods.models.interface import Labels, Model
 from birchdb.sources.interface import Batch
 from birchdb.store.catalog import TreeRecord
 from birchdb.store.layout import Layout
@@ -89,5 +89,5 @@ def summarise(
     return tree.entries()[1], count
 
 
-def label_rows(labeller: Labeller, layout: Layout, batches: Iterable[Batch]) -> list[Labels]:
-    return [label_batch(labeller, layout, batch) for batch in batches]
+def label_rows(model: Model, layout: Layout, batches: Iterable[Batch]) -> list[Labels]:
+    return [label_batch(model, layout, batch) for batch in batches]

@@ -1,0 +1,41 @@
+"""Labelling a row by its nearest prototype: a centre, a medoid, an entry or a representative."""
+
+from dataclasses import dataclass
+from typing import Any, Self
+
+import numpy as np
+
+from birchdb.arrays import Floats, Ints
+from birchdb.methods.models.interface import Fitting, Labels, ModelRows
+from birchdb.methods.shared.nearest import nearest
+
+
+@dataclass(frozen=True)
+class NearestPrototype:
+    prototypes: Floats  # In scaled units.
+    cluster_ids: Ints
+    limits: Floats
+    origin: Floats
+    factors: Floats
+
+    def nearest(self, values: Any) -> tuple[Ints, Floats]:
+        return nearest(values, self.prototypes, self.origin, self.factors)
+
+    def label(self, values: Any) -> Labels:
+        index, distances = self.nearest(values)
+        return Labels(self.ids_of(index), distances, distances > self.limits[index])
+
+    def ids_of(self, index: Ints) -> Ints:
+        return np.append(self.cluster_ids, -1)[index]
+
+    def to_rows(self) -> ModelRows:
+        vectors = [row.tobytes() for row in self.prototypes.astype("<f8")]
+        return ModelRows(self.cluster_ids, self.limits, vectors)
+
+    @classmethod
+    def from_rows(cls, rows: ModelRows, run: Fitting) -> Self:
+        origin, factors = np.array(run.origin), np.array(run.factors)
+        if set(map(len, rows.vector)) != {8 * len(origin)}:
+            raise ValueError(f"has a vector without {len(origin)} values")
+        prototypes = np.frombuffer(bytearray().join(rows.vector), "<f8").reshape(-1, len(origin))
+        return cls(prototypes, rows.cluster_id, rows.outlier_distance, origin, factors)
