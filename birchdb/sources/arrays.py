@@ -11,9 +11,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from birchdb.errors import SourceError
-from birchdb.sources.cells import objects
 from birchdb.sources.interface import Batch, Column, Selection
-from birchdb.sources.open import ReadOptions
+from birchdb.sources.read_options import ReadOptions
 from birchdb.sources.tabular import (
     BASKET_COLUMN,
     MAX_COLUMNS,
@@ -23,6 +22,7 @@ from birchdb.sources.tabular import (
     rows_per_chunk,
     too_many_columns,
 )
+from birchdb.sources.values import objects
 
 _CONTENTS = {
     "c": "complex numbers",
@@ -42,7 +42,7 @@ def open_array(source: Any, options: ReadOptions, name: str) -> TabularSource:
         return BasketListSource(source, options, name)
     array = _two_dimensional(source, name)
     if array.dtype.kind in "UST":
-        # NumPy turns a list's numbers into text if one cell is text.
+        # NumPy turns a list's numbers into text if one value is text.
         array = array.astype(object) if array is source else np.array(source, dtype=object)
     elif array.dtype != object:
         array = numeric_array(array, name)
@@ -68,7 +68,7 @@ def numeric_array(source: Any, name: str) -> NDArray[Any]:
     """A 2-D array of real numbers, in any layout."""
     array = _two_dimensional(source, name)
     if array.dtype == object:
-        if any(isinstance(cell, str | bytes) for cell in array.flat):
+        if any(isinstance(value, str | bytes) for value in array.flat):
             raise SourceError(f"{name} holds text, and features must be real numbers")
         try:
             return array.astype(np.float64)
@@ -140,8 +140,8 @@ class ArraySource(TabularSource):
 
     def _chunks(self, request: Wanted) -> Iterator[Chunk]:
         for part in self._parts():
-            cells = part if self._is_numeric else part.astype(object)
-            yield Chunk(len(part), {position: cells[:, position] for position in request.positions})
+            raw = part if self._is_numeric else part.astype(object)
+            yield Chunk(len(part), {position: raw[:, position] for position in request.positions})
 
     def _parts(self) -> Iterator[NDArray[Any]]:
         size = rows_per_chunk(self._width)

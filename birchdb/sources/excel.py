@@ -14,12 +14,12 @@ from python_calamine import SheetTypeEnum as SheetType
 from python_calamine import SheetVisibleEnum as Visibility
 
 from birchdb.errors import SourceError
-from birchdb.sources.cells import objects
 from birchdb.sources.columns import listing
 from birchdb.sources.header import HEAD_ROWS, Header, find_header
 from birchdb.sources.numerals import is_meant_as_number
-from birchdb.sources.open import ReadOptions
+from birchdb.sources.read_options import ReadOptions
 from birchdb.sources.tabular import BASKET_COLUMN, Chunk, TabularSource, Wanted, rows_per_chunk
+from birchdb.sources.values import objects
 
 logger = logging.getLogger("birchdb")
 
@@ -68,7 +68,7 @@ def _choose_sheet(workbook: CalamineWorkbook, wanted: str | int | None, name: st
 
 def _has_numbers(sheet: CalamineSheet) -> bool:
     head = islice(_rows(sheet), HEAD_ROWS)
-    return sum(any(is_meant_as_number(_text(cell)) for cell in row) for row in head) >= 2
+    return sum(any(is_meant_as_number(_text(value)) for value in row) for row in head) >= 2
 
 
 def _rows(sheet: CalamineSheet) -> Iterator[list[Any]]:
@@ -77,13 +77,13 @@ def _rows(sheet: CalamineSheet) -> Iterator[list[Any]]:
         return
     for row in sheet.iter_rows(preserve_errors=True):
         if CellError in map(type, row):
-            yield [cell.value if isinstance(cell, CellError) else cell for cell in row]
+            yield [item.value if isinstance(item, CellError) else item for item in row]
         else:
             yield row
 
 
-def _text(cell: Any) -> str:
-    return str(cell).removesuffix(".0") if isinstance(cell, float) else str(cell)
+def _text(value: Any) -> str:
+    return str(value).removesuffix(".0") if isinstance(value, float) else str(value)
 
 
 class SheetSource(TabularSource):
@@ -107,7 +107,7 @@ class SheetSource(TabularSource):
 
     def _chunks(self, request: Wanted) -> Iterator[Chunk]:
         numbered = islice(enumerate(_rows(self._sheet), 1), self._start, None)
-        filled = (item for item in numbered if any(str(cell).strip() for cell in item[1]))
+        filled = (item for item in numbered if any(str(value).strip() for value in item[1]))
         size = rows_per_chunk(4 * self._sheet.width)
         while part := list(islice(filled, size)):
             numbers, rows = zip(*part, strict=True)
@@ -118,5 +118,5 @@ class SheetSource(TabularSource):
             yield Chunk(len(rows), columns, numbers, rows[-1])
 
 
-def _tidy(cell: Any) -> Any:
-    return (cell.strip() or None) if isinstance(cell, str) else cell
+def _tidy(value: Any) -> Any:
+    return (value.strip() or None) if isinstance(value, str) else value

@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from birchdb.sources.cells import Cells
 from birchdb.sources.interface import Column
-from birchdb.sources.open import ReadOptions
+from birchdb.sources.read_options import ReadOptions
 from birchdb.sources.tabular import Chunk, TabularSource, Wanted, rows_per_chunk
+from birchdb.sources.values import Raw
 
 _SAMPLE_ROWS = 4096
 
@@ -62,18 +62,18 @@ def _name(label: Any) -> str:
     return str(label)
 
 
-def _numbers(array: Any) -> Cells:
+def _numbers(array: Any) -> Raw:
     if array.dtype.kind in "iufb":
         return array.to_numpy(dtype=np.float64, na_value=np.nan)
     return _verbatim(array)
 
 
-def _verbatim(array: Any) -> Cells:
+def _verbatim(array: Any) -> Raw:
     if array.dtype.name == "category" and array.categories.dtype.kind in "iu":
         array = array.astype("Int64")
     missing = np.asarray(array.isna())
     if array.dtype.kind in "iu" and not missing.any():
         return np.asarray(array, dtype=f"{array.dtype.kind}8")
-    cells = np.array(array.to_numpy(dtype=object))
-    cells[missing] = None
-    return cells
+    values = np.array(array.to_numpy(dtype=object))
+    values[missing] = None
+    return values

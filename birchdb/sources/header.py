@@ -10,7 +10,7 @@ from itertools import pairwise
 
 from birchdb.errors import SourceError
 from birchdb.sources.numerals import is_meant_as_number, is_missing, is_whole
-from birchdb.sources.open import ReadOptions
+from birchdb.sources.read_options import ReadOptions
 from birchdb.sources.tabular import MAX_COLUMNS, too_many_columns
 
 HEAD_ROWS = 200
@@ -45,7 +45,7 @@ def find_header(head: Sequence[Row], options: ReadOptions, name: str) -> Header:
         names = [f"x{position}" for position in range(len(rows[top]))]
         return Header(names, False, numbered[top][0])
     names = [
-        text or f"Unnamed: {position}" for position, text in enumerate(table.header_cells(top))
+        text or f"Unnamed: {position}" for position, text in enumerate(table.header_names(top))
     ]
     return Header(names, True, numbered[top][0] + 1)
 
@@ -93,29 +93,29 @@ class _Table:
             )
         return False
 
-    def header_cells(self, top: int) -> list[str]:
-        cells = [cell.strip() for cell in self.rows[top]]
+    def header_names(self, top: int) -> list[str]:
+        fields = [field.strip() for field in self.rows[top]]
         # NumPy writes its header as a comment; a bare # in a full header is a column's name.
-        if cells[0] == "#" and len(cells) > self.width:
-            del cells[0]
-        elif cells[0].startswith("# ") and not cells[0].startswith("# of "):
-            cells[0] = cells[0][2:].strip()
-        while len(cells) > self.width and not cells[-1]:
-            cells.pop()
-        if len(cells) == self.width - 1:
+        if fields[0] == "#" and len(fields) > self.width:
+            del fields[0]
+        elif fields[0].startswith("# ") and not fields[0].startswith("# of "):
+            fields[0] = fields[0][2:].strip()
+        while len(fields) > self.width and not fields[-1]:
+            fields.pop()
+        if len(fields) == self.width - 1:
             if not any(row[-1].strip() for row in self.body):
-                return [*cells, ""]
+                return [*fields, ""]
             labels = [row[0].strip() for row in self.body]
             # R names no column for its row numbers.
             if len(labels) > 2 and all(map(str.isdecimal, labels)) and _step(labels) == 1:
-                return ["", *cells]
-        return cells
+                return ["", *fields]
+        return fields
 
     def _recurs(self, row: Row) -> bool:
-        """Whether most of the row's cells are among their columns' categories."""
+        """Whether most of the row's fields are among their columns' categories."""
         others = [other for other in self.body if other != row]
-        cells = enumerate(row[: self.width])
-        n_seen = sum(any(other[p] == cell for other in others) for p, cell in cells if cell)
+        fields = enumerate(row[: self.width])
+        n_seen = sum(any(other[p] == field for other in others) for p, field in fields if field)
         return 2 * n_seen > len(row)
 
     def _is_numeric(self, position: int) -> bool:
@@ -124,9 +124,9 @@ class _Table:
 
     def _split(self, row: Row) -> tuple[list[str], list[str]]:
         """The row's numbers and words in the numeric columns."""
-        cells = [row[p].strip() for p in self.numeric if p < len(row) and not is_missing(row[p])]
-        numbers = [cell for cell in cells if is_meant_as_number(cell)]
-        return numbers, [cell for cell in cells if not is_meant_as_number(cell)]
+        fields = [row[p].strip() for p in self.numeric if p < len(row) and not is_missing(row[p])]
+        numbers = [field for field in fields if is_meant_as_number(field)]
+        return numbers, [field for field in fields if not is_meant_as_number(field)]
 
     def _is_data(self, row: Row) -> bool:
         numbers, words = self._split(row)
@@ -149,7 +149,7 @@ class _Table:
 
     def _are_labels(self, numbers: list[str], top: int) -> bool:
         """Years above other values, or pandas' 0, 1, 2 above fractions."""
-        below = [cell for row in self.rows[top + 1 : top + 6] for cell in self._split(row)[0]]
+        below = [field for row in self.rows[top + 1 : top + 6] for field in self._split(row)[0]]
         if not below or len(numbers) < 2 or not all(map(str.isdecimal, numbers)):
             return False
         if all(map(_is_year, numbers)) and numbers == sorted(set(numbers)):
@@ -159,7 +159,7 @@ class _Table:
 
 
 def _rank_as_header(row: Row) -> tuple[bool, int]:
-    """The fullest row wins. The first cell does not count, since an index column has no name."""
+    """The fullest row wins. The first field does not count, since an index column has no name."""
     return not _is_comment(row), _n_filled(row[1:])
 
 
@@ -177,9 +177,9 @@ def _is_comment(row: Row) -> bool:
 
 
 def _n_filled(row: Row) -> int:
-    return sum(1 for cell in row if cell.strip())
+    return sum(1 for field in row if field.strip())
 
 
 def _n_used(row: Row) -> int:
-    """The row's length without the empty cells at its end."""
+    """The row's length without the empty fields at its end."""
     return next((p + 1 for p in reversed(range(len(row))) if row[p].strip()), 0)

@@ -37,7 +37,7 @@ class Batch:
     """Consecutive rows. Blank rows of a file are not rows."""
 
     # C-contiguous rows by features, vectors flattened, NaN where missing. A categorical batch
-    # has an object array of str or None; a basket is one cell that holds a tuple of str.
+    # has an object array of str or None; a basket is one value that holds a tuple of str.
     values: NDArray[Any]
     # One array a key column: int64 where the source types it so, else objects, str or None.
     keys: list[NDArray[Any]] = field(default_factory=list)

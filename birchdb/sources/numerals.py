@@ -110,7 +110,7 @@ class NumberStyle:
                 f"correct it, or pass --decimal {other} if the whole file is written so"
             )
         if text in DASHES:
-            raise ValueError("could be zero or a missing value; write 0, or leave the cell empty")
+            raise ValueError("could be zero or a missing value; write 0, or leave the field empty")
         if is_meant_as_number(text):
             raise ValueError(
                 "is not a plain number; save the column without currency signs, percent signs "

@@ -10,10 +10,10 @@ from typing import Any
 import polars as pl
 
 from birchdb.errors import SourceError
-from birchdb.sources.cells import Cells, objects
 from birchdb.sources.interface import Column
-from birchdb.sources.open import ReadOptions
+from birchdb.sources.read_options import ReadOptions
 from birchdb.sources.tabular import Chunk, TabularSource, Wanted, rows_per_chunk
+from birchdb.sources.values import Raw, objects
 
 # Given the columns' names and a number of rows, the frame in pieces of about that many.
 Pieces = Callable[[list[str], int], Iterable[pl.DataFrame]]
@@ -102,7 +102,7 @@ class ColumnarSource(TabularSource):
             yield Chunk(piece.height, columns)
 
 
-def _numbers(series: pl.Series) -> Cells:
+def _numbers(series: pl.Series) -> Raw:
     dtype = series.dtype
     if dtype.is_numeric() or dtype == pl.Boolean:
         return series.cast(pl.Float64).to_numpy()
@@ -113,7 +113,7 @@ def _numbers(series: pl.Series) -> Cells:
     return objects(series.to_list())
 
 
-def _verbatim(series: pl.Series) -> Cells:
+def _verbatim(series: pl.Series) -> Raw:
     is_wide = series.dtype in (pl.Int128, pl.UInt128)
     if series.dtype.is_integer() and not series.has_nulls() and not is_wide:
         return series.to_numpy()

@@ -9,9 +9,16 @@ import numpy as np
 import orjson
 
 from birchdb.errors import SourceError
-from birchdb.sources import cells
 from birchdb.sources.interface import Batch, Column, Selection
 from birchdb.sources.numerals import NumberStyle
+from birchdb.sources.values import (
+    BadValueError,
+    objects,
+    to_baskets,
+    to_categories,
+    to_numbers,
+    to_vectors,
+)
 from birchdb.store.db import packing
 from birchdb.store.db.transaction import Transaction
 from birchdb.store.source_tables import SourceTable
@@ -34,7 +41,7 @@ class TableSource:
     def batches(self, selection: Selection) -> Iterator[Batch]:
         position = 0
         if self._can_pack(selection):
-            with suppress(packing.NotNumberError):  # The slow way reads text, or names the cell.
+            with suppress(packing.NotNumberError):  # The slow way reads text, or names the value.
                 for batch in self._packed_batches(selection):
                     yield batch
                     position += len(batch)
@@ -90,7 +97,7 @@ class TableSource:
         def take(name: str, convert: Callable[[str, Sequence[Any]], Any]) -> Any:
             try:
                 return convert(name, next(columns))
-            except cells.BadCellError as error:
+            except BadValueError as error:
                 row = f"row {position + error.position + 1:,}"
                 if selection.keys:
                     row = "the row with key " + ", ".join(
@@ -121,19 +128,19 @@ class TableSource:
         if (types := set(map(type, values))) == {int}:
             return np.array(values, np.int64)
         if types == {str}:
-            return cells.objects(values)
-        return cells.objects([None if value is None else str(value) for value in values])
+            return objects(values)
+        return objects([None if value is None else str(value) for value in values])
 
     def _numbers(self, name: str, values: Sequence[Any]) -> Any:
         column = self.table.columns[name]
         if column.kind == "vector":
-            return cells.to_vectors(cells.objects(values), column.width)
-        return cells.to_numbers(cells.objects(values), NumberStyle(".", ","), flags=False)
+            return to_vectors(objects(values), column.width)
+        return to_numbers(objects(values), NumberStyle(".", ","), flags=False)
 
     def _categories(self, name: str, values: Sequence[Any]) -> Any:
         if not self._baskets:
-            return cells.to_categories(cells.objects(values))
-        return cells.to_baskets(cells.objects([_items(value) for value in values]))
+            return to_categories(objects(values))
+        return to_baskets(objects([_items(value) for value in values]))
 
 
 def _numbers_of(selection: Selection) -> list[str]:

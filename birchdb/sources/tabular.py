@@ -15,18 +15,26 @@ import numpy as np
 from birchdb.arrays import Floats
 from birchdb.errors import SourceError
 from birchdb.limits import MAX_FEATURES
-from birchdb.sources import cells
-from birchdb.sources.cells import BadCellError, Cells, Tally
 from birchdb.sources.columns import is_identifier_name, listing
 from birchdb.sources.interface import Batch, Column, Selection
 from birchdb.sources.numerals import NumberStyle
-from birchdb.sources.open import ReadOptions
+from birchdb.sources.read_options import ReadOptions
+from birchdb.sources.values import (
+    BadValueError,
+    Raw,
+    Tally,
+    to_baskets,
+    to_categories,
+    to_keys,
+    to_numbers,
+    to_vectors,
+)
 
 BASKET_COLUMN = "items"
 MAX_COLUMNS = 4 * MAX_FEATURES  # Most of a wide file may go unused.
 
-_CELLS_PER_CHUNK = 2**19
-_SAMPLED_CELLS = 10_000
+_VALUES_PER_CHUNK = 2**19
+_SAMPLED_VALUES = 10_000
 _ENOUGH_VALUES = 20
 _NUMERIC = ("integer", "number")
 _TOTAL_LABEL = re.compile(r"\W*((grand|sub) ?)?(totals?|totale|totaal|sum|summe|gesamt)\W*", re.I)
@@ -52,14 +60,13 @@ class Wanted:
 @dataclass(frozen=True)
 class Chunk:
     n_rows: int
-    columns: Mapping[int, Cells]
+    columns: Mapping[int, Raw]
     lines: Sequence[int] | None = None  # Each row's line in the file, where known.
     last_row: Sequence[Any] = ()  # Given by formats that people add totals to.
-    matrix: Floats | None = None  # All of `columns` side by side, where a reader has them so.
 
 
 def rows_per_chunk(n_values: int) -> int:
-    return max(1, min(2**16, _CELLS_PER_CHUNK // max(1, n_values)))
+    return max(1, min(2**16, _VALUES_PER_CHUNK // max(1, n_values)))
 
 
 class TabularSource(ABC):
@@ -105,7 +112,7 @@ class TabularSource(ABC):
         style = self._style(numeric)
         numbers = [position for position in dict.fromkeys(numeric) if position not in verbatim]
         request = Wanted(numbers, style, list(verbatim))
-        to_text = cells.to_baskets if self._options.baskets else cells.to_categories
+        to_text = to_baskets if self._options.baskets else to_categories
         totals = _TotalsGuard(self, request, numeric)
         for rows in self._numbered(request):
             if as_text:
@@ -116,7 +123,7 @@ class TabularSource(ABC):
                 values = rows.matrix(features)
             totals.check(rows)
             weights = rows.matrix(weight)[:, 0] if weight else None
-            yield Batch(values, [rows.convert(key, cells.to_keys) for key in keys], weights)
+            yield Batch(values, [rows.convert(key, to_keys) for key in keys], weights)
 
     def _numbered(self, request: Wanted) -> Iterator[_Rows]:
         assert request.style is not None
@@ -146,7 +153,7 @@ class TabularSource(ABC):
         if not tallies:
             return tallies
         pending = list(tallies)
-        most = max(_ENOUGH_VALUES, _SAMPLED_CELLS // len(tallies))
+        most = max(_ENOUGH_VALUES, _SAMPLED_VALUES // len(tallies))
         for chunk in self._chunks(Wanted(verbatim=pending, is_sample=True)):
             for position in pending:
                 tallies[position].add(chunk.columns[position], most)
@@ -214,10 +221,10 @@ class _Rows:
         line = "" if lines is None else f" ({self.source._line_word} {lines[row]:,})"
         return f"{self.source.name}, row {self.before + row + 1:,}{line}"
 
-    def convert(self, position: int, convert: Callable[[Cells], Cells]) -> Cells:
+    def convert(self, position: int, convert: Callable[[Raw], Raw]) -> Raw:
         try:
             return convert(self.chunk.columns[position])
-        except BadCellError as error:
+        except BadValueError as error:
             column = listing([self.source._names[position]])
             is_first = self.before + error.position == 0 and self.chunk.lines is not None
             hint = "; if this row is part of the header, see --skip-rows" if is_first else ""
@@ -226,8 +233,6 @@ class _Rows:
             ) from None
 
     def matrix(self, positions: Sequence[int]) -> Floats:
-        if self.chunk.matrix is not None and list(positions) == list(self.chunk.columns):
-            return self.chunk.matrix
         widths = [self.source._columns[position].width for position in positions]
         matrix = np.empty((self.chunk.n_rows, sum(widths)))
         start = 0
@@ -236,14 +241,14 @@ class _Rows:
             start += width
         return matrix
 
-    def _numbers(self, position: int) -> Cells:
+    def _numbers(self, position: int) -> Raw:
         column = self.source._columns[position]
         if column.kind == "vector":
-            return self.convert(position, lambda raw: cells.to_vectors(raw, column.width))
+            return self.convert(position, lambda raw: to_vectors(raw, column.width))
         flags = column.kind == "other" and (
             position not in self.source._tallies or self.source._tallies[position].is_flags
         )
-        return self.convert(position, lambda raw: cells.to_numbers(raw, self.style, flags=flags))
+        return self.convert(position, lambda raw: to_numbers(raw, self.style, flags=flags))
 
 
 @dataclass
@@ -255,7 +260,7 @@ class _TotalsGuard:
     positions: Sequence[int]
 
     def check(self, rows: _Rows) -> None:
-        texts = (cell for cell in rows.chunk.last_row if isinstance(cell, str))
+        texts = (value for value in rows.chunk.last_row if isinstance(value, str))
         if not self.positions or not any(map(_TOTAL_LABEL.fullmatch, texts)):
             return
         if self.source._options.start:

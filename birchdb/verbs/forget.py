@@ -16,9 +16,9 @@ from birchdb.handle.open_tree import OpenTree, Writer
 from birchdb.labels.coverage import rules_for, selection_for
 from birchdb.progress import track
 from birchdb.results import Condensed
-from birchdb.sources import cells
 from birchdb.sources.columns import match_columns
 from birchdb.sources.interface import Batch, Selection
+from birchdb.sources.values import objects, to_keys
 from birchdb.store.pages.page_head import Head, read_head
 from birchdb.store.rows import Keys
 from birchdb.tree.settings import TreeSettings
@@ -42,9 +42,7 @@ def forget_keys(tree: OpenTree, job: Job, keys: Any) -> int:
     if any(len(row) != len(layout.keys) for row in rows):
         names = ", ".join(key.name for key in layout.keys)
         raise InvalidValueError(f"each key of this tree is {len(layout.keys)} value(s): {names}")
-    columns = [
-        cells.to_keys(cells.objects(column)) for column in zip(*dict.fromkeys(rows), strict=True)
-    ]
+    columns = [to_keys(objects(column)) for column in zip(*dict.fromkeys(rows), strict=True)]
     rules = rules_for(tree.record, "the keys")
     return _delete(tree, job, [rules.typed_keys(columns, 0)] if rows else [])
 

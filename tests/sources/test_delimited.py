@@ -273,7 +273,8 @@ def test_baskets_are_ragged_lines(tmp_path, content, baskets):
 
 def test_the_real_tables_read_as_pandas_reads_them(shared_data):
     for path in (shared_data / "tables").iterdir():
-        frame = pd.read_csv(path, sep=";" if "wine" in path.name else ",")
+        # To pandas, one blank field makes a whole column text.
+        frame = pd.read_csv(path, sep=";" if "wine" in path.name else ",", na_values=" ")
         expected = frame.select_dtypes("number").drop(columns="Sample Number", errors="ignore")
         source = open_source(path)
         names = read(path)[0] if len(frame) < 10_000 else list(expected)
@@ -287,5 +288,5 @@ def test_csv_spectrum(shared_data):
     assert paths
     for path in paths:
         names, rows = read_text(path)
-        records = [{n: cell or "" for n, cell in zip(names, row, strict=True)} for row in rows]
+        records = [{n: text or "" for n, text in zip(names, row, strict=True)} for row in rows]
         assert records == json.loads(path.with_suffix(".json").read_bytes()), path.name

@@ -181,7 +181,7 @@ def test_a_bad_json_line_is_named(tmp_path, line, message):
 
 
 @pytest.mark.parametrize("name", ["b", "a.", "ax(", "é", 'a": 1, "a', ""])
-def test_a_field_is_noticed_among_lines_that_are_not_parsed(tmp_path, small_blocks, name):
+def test_a_field_is_noticed_among_many_like_lines(tmp_path, small_blocks, name):
     known = '{"a": 1, "a.(": 2.5e3, "t": "\\"b\\": 3"}\n' * 100
     path = saved(tmp_path, known + json.dumps({name: 7}) + "\n" + known, "data.jsonl")
     assert list(kinds(path)) == ["a", "a.(", "t", name]
@@ -190,7 +190,7 @@ def test_a_field_is_noticed_among_lines_that_are_not_parsed(tmp_path, small_bloc
 @pytest.mark.parametrize(
     "line", ['{"a": 01}', '{"a": 1,}', '{"a": 1}{"a": 2}', '{"t": "\\x"}', "7"]
 )
-def test_a_bad_json_line_is_named_among_lines_that_are_not_parsed(tmp_path, small_blocks, line):
+def test_a_bad_json_line_is_named_among_many_like_lines(tmp_path, small_blocks, line):
     known = '{"a": 1, "t": "x"}\n' * 200
     with pytest.raises(SourceError, match="line 201 is"):
         read(saved(tmp_path, f"{known}{line}\n{known}", "data.jsonl"))

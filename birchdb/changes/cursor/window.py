@@ -26,10 +26,10 @@ from birchdb.changes.digests import DISTINCTIVE_ROWS, Hashes, hashes_of, row_has
 from birchdb.changes.plan import has_columns
 from birchdb.changes.spool import Spool
 from birchdb.errors import InvalidValueError, SourceError
-from birchdb.sources.cells import objects
 from birchdb.sources.columns import match_columns
 from birchdb.sources.interface import Batch, Selection
 from birchdb.sources.table import TableSource
+from birchdb.sources.values import objects
 from birchdb.store.source_tables import Condition, SourceTable
 
 WINDOW_ROWS = 10_000

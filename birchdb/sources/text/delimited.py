@@ -1,8 +1,7 @@
 """CSV, TSV and space-separated text, a block of lines at a time.
 
-Polars parses each block that `short_numbers` does not. It pads short rows and trips over stray
-quotation marks, so a block that it refuses, or whose result is in any doubt, is split again by
-`Records`.
+Polars parses each block. It pads short rows and trips over stray quotation marks, so a block that
+it refuses, or whose result is in any doubt, is split again by `Records`.
 """
 
 from __future__ import annotations
@@ -15,25 +14,22 @@ from typing import NamedTuple
 import numpy as np
 import polars as pl
 
-from birchdb.arrays import Floats
 from birchdb.errors import SourceError
 from birchdb.forks import is_polars_usable
 from birchdb.sources.background import map_ahead, read_ahead
-from birchdb.sources.cells import Cells, objects
 from birchdb.sources.header import Header, find_header
 from birchdb.sources.numerals import NumberStyle
-from birchdb.sources.open import ReadOptions
+from birchdb.sources.read_options import ReadOptions
 from birchdb.sources.tabular import BASKET_COLUMN, Chunk, TabularSource, Wanted
 from birchdb.sources.text.fields import Records, find_basket_delimiter, find_delimiter, head_records
 from birchdb.sources.text.file import Lines, TextFile
+from birchdb.sources.values import Raw, objects
 
 BLOCK_BYTES = 4 * 2**20
-BLOCKS_BEFORE_COMPILING = 4  # A shorter file would not repay loading `short_numbers`.
 _SAMPLE_BYTES = 2**20
 
 
 class _Task(NamedTuple):
-    number: int
     block: bytes
     direct: set[int]  # The columns that Polars may read as floats.
 
@@ -110,32 +106,20 @@ class DelimitedSource(TabularSource):
                     n_lines = len(parsed)
                     if b'"' in block:
                         n_lines = _count(block, "\n") - block.endswith(b"\n")
-                    chunk = self._chunk(parsed, block, request, worded)
+                    columns = _columns(parsed, request, worded)
+                    chunk = Chunk(len(parsed), columns, last_row=parsed.row(-1))
                     # Line breaks inside fields leave the rows' lines unknown.
                     if n_lines == len(parsed):
                         chunk = replace(chunk, lines=range(line + 1, line + 1 + n_lines))
                     line += n_lines
                 yield chunk
 
-    def _chunk(
-        self, parsed: Floats | pl.DataFrame, block: bytes, request: Wanted, worded: set[int]
-    ) -> Chunk:
-        if isinstance(parsed, pl.DataFrame):
-            return Chunk(len(parsed), _cells(parsed, request, worded), last_row=parsed.row(-1))
-        last_row = block[block.rfind(b"\n", 0, -1) :].decode().strip().split(self._delimiter)
-        columns = dict(zip(request.numbers, parsed.T, strict=True))
-        return Chunk(len(parsed), columns, last_row=last_row, matrix=parsed)
-
     def _parsed(
         self, lines: Lines, request: Wanted, worded: set[int]
-    ) -> Iterator[tuple[bytes, Floats | pl.DataFrame | None]]:
-        """Each block, and its rows if a quick reader could parse them."""
+    ) -> Iterator[tuple[bytes, pl.DataFrame | None]]:
+        """Each block, and its rows if Polars could parse them."""
 
-        def parse(task: _Task) -> Floats | pl.DataFrame | None:
-            if task.number >= BLOCKS_BEFORE_COMPILING:
-                matrix = self._parse_short_numbers(task.block, request)
-                if matrix is not None:
-                    return matrix
+        def parse(task: _Task) -> pl.DataFrame | None:
             return self._parse_quickly(task.block, task.direct, request)
 
         def may_pass(task: _Task) -> bool:
@@ -143,18 +127,9 @@ class DelimitedSource(TabularSource):
             return not request.is_sample and b'"' not in task.block
 
         size = _SAMPLE_BYTES if request.is_sample else BLOCK_BYTES
-        blocks = enumerate(iter(partial(lines.block, size, self._header), self._header))
-        tasks = (_Task(number, block, set(request.numbers) - worded) for number, block in blocks)
+        blocks = iter(partial(lines.block, size, self._header), self._header)
+        tasks = (_Task(block, set(request.numbers) - worded) for block in blocks)
         return ((task.block, parsed) for task, parsed in map_ahead(parse, tasks, may_pass))
-
-    def _parse_short_numbers(self, block: bytes, request: Wanted) -> Floats | None:
-        has_points = request.style and not request.style.mistrusts_points
-        if request.verbatim or not has_points or self._delimiter not in ",;|\t":
-            return None
-        from birchdb.sources.short_numbers import short_numbers
-
-        rows = memoryview(block)[len(self._header) :]
-        return short_numbers(rows, self._delimiter, len(self._names), request.numbers)
 
     def _parse_quickly(
         self, block: bytes, direct: set[int], request: Wanted
@@ -183,6 +158,7 @@ class DelimitedSource(TabularSource):
                 has_header=False,
                 skip_lines=1,
                 separator=self._delimiter,
+                quote_char='"' if b'"' in block else None,  # Without one, a fifth is saved.
                 schema={
                     str(p): pl.Float64 if p in direct else pl.String
                     for p in range(len(self._names))
@@ -202,7 +178,7 @@ class DelimitedSource(TabularSource):
         return bool(len(before) == len(after) and is_edge[before].all() and is_edge[after].all())
 
     def _is_regular(self, frame: pl.DataFrame, block: bytes) -> bool:
-        """Whether no row is short or blank. Either would leave its last cell blank."""
+        """Whether no row is short or blank. Either would leave its last field blank."""
         last = frame.to_series(-1)
         if last.dtype == pl.Float64 and not last.has_nulls():
             return True
@@ -247,7 +223,7 @@ class DelimitedSource(TabularSource):
         )
 
 
-def _cells(frame: pl.DataFrame, request: Wanted, worded: set[int]) -> dict[int, Cells]:
+def _columns(frame: pl.DataFrame, request: Wanted, worded: set[int]) -> dict[int, Raw]:
     """The requested columns. Adds to `worded` those that held more than plain numbers."""
     series = frame.get_columns()
     columns = {p: _stripped(series[p]) for p in request.verbatim}
@@ -262,7 +238,7 @@ def _cells(frame: pl.DataFrame, request: Wanted, worded: set[int]) -> dict[int, 
     return columns
 
 
-def _stripped(texts: pl.Series) -> Cells:
+def _stripped(texts: pl.Series) -> Raw:
     # A Polars expression has a fixed cost, which the short columns of a wide file do not repay.
     if len(texts) < 1000:
         return objects([(text or "").strip() for text in texts.to_list()])
@@ -274,8 +250,8 @@ def _count(block: bytes, character: str) -> int:
     return int(np.count_nonzero(np.frombuffer(block, np.uint8) == ord(character)))
 
 
-def _numbers(texts: pl.Series, style: NumberStyle) -> tuple[Cells, bool]:
-    """The numbers, and whether all were plain. The text itself if some cell is no number."""
+def _numbers(texts: pl.Series, style: NumberStyle) -> tuple[Raw, bool]:
+    """The numbers, and whether all were plain. The text itself if some field is no number."""
     pointed = texts.str.replace(",", ".", literal=True) if style.decimal == "," else texts
     numbers = pointed.cast(pl.Float64, strict=False)
     is_odd = numbers.is_null() & texts.is_not_null()

@@ -96,7 +96,7 @@ def find_delimiter(head: str, name: str) -> str:
             continue
         widths = Counter(len(row) for row in rows if len(row) > 1)
         n_alike = max(widths.values(), default=0)
-        sample = [cell for row in rows[-10:] for cell in row[:50] if cell.strip()]
+        sample = [field for row in rows[-10:] for field in row[:50] if field.strip()]
         share = sum(map(is_meant_as_number, sample)) / max(1, len(sample))
         is_plausible = 2 * widths.total() >= len(rows) and (delimiter != " " or share >= 0.4)
         # Spaces part the thousands in 1 234,5 but also the fields in "1, 2": they lose ties.

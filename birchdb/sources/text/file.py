@@ -15,9 +15,11 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any
 
+import chardet
+
 from birchdb.errors import SourceError
 from birchdb.limits import MAX_LINE_BYTES
-from birchdb.sources.open import ReadOptions
+from birchdb.sources.read_options import ReadOptions
 
 _HEAD_BYTES = 2**17
 _ENCODINGS = ["ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"]
@@ -116,10 +118,6 @@ class TextFile:
             yield lines
 
     def _detect_encoding(self, start: bytes) -> str:
-        if start.isascii() and not re.search(rb"[\0-\x08\x0e-\x1f]|\A[%<{]", start):
-            return "utf-8"  # Loading the detector would take longer than a small job does.
-        import chardet
-
         found = chardet.detect(start, include_encodings=_ENCODINGS)
         if found["encoding"] is None and found["mime_type"] != "application/octet-stream":
             raise SourceError(

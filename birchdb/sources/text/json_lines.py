@@ -1,4 +1,4 @@
-"""JSON Lines: one object a line. A line that holds a list is one cell."""
+"""JSON Lines: one object a line. A line that holds a list is one value."""
 
 from __future__ import annotations
 
@@ -14,8 +14,7 @@ import orjson
 from birchdb.errors import SourceError
 from birchdb.forks import is_polars_usable
 from birchdb.sources.background import map_ahead
-from birchdb.sources.cells import objects
-from birchdb.sources.open import ReadOptions
+from birchdb.sources.read_options import ReadOptions
 from birchdb.sources.tabular import (
     BASKET_COLUMN,
     MAX_COLUMNS,
@@ -25,13 +24,9 @@ from birchdb.sources.tabular import (
     too_many_columns,
 )
 from birchdb.sources.text.file import TextFile
+from birchdb.sources.values import objects
 
 _BLOCK_BYTES = 2**20
-_MOST_NAME_CHARACTERS = 10_000  # Past this, compiling the pattern takes longer than it saves.
-_SCALAR = (
-    r"(?:-?(?:0|[1-9][0-9]*)(?:\.[0-9]+)?(?:[eE][+-]?[0-9]+)?|null|true|false"
-    r'|"(?:[^"\\\x00-\x1f]|\\["\\/bfnrt]|\\u[0-9a-fA-F]{4})*")'
-)
 
 
 class JsonLinesSource(TabularSource):
@@ -46,9 +41,8 @@ class JsonLinesSource(TabularSource):
         names: dict[str, Any] = {}
         start = self._text.start
         blocks = chain(islice(self._blocks(0), int(start > 0)), self._blocks(start))
-        tasks = ((first, block, tuple(names)) for first, block in blocks)
-        for (first, block, _), is_known in map_ahead(lambda task: _has_only(*task[1:]), tasks):
-            for record in () if is_known else self._records(first, block)[2]:
+        for first, block in blocks:
+            for record in self._records(first, block)[2]:
                 names.update(record)
             if len(names) > MAX_COLUMNS:
                 raise SourceError(too_many_columns(self.name))
@@ -134,22 +128,6 @@ class JsonLinesSource(TabularSource):
                 f"({getattr(error, 'msg', 'too long or too deep')}): {line[:40]!r}; "
                 "JSON Lines has one whole object on each line"
             ) from None
-
-
-def _has_only(block: bytes, names: tuple[str, ...]) -> bool:
-    """Whether each line is surely a valid object of these fields, so that none need be parsed."""
-    if not (0 < sum(map(len, names)) <= _MOST_NAME_CHARACTERS and is_polars_usable()):
-        return False
-    import polars as pl
-
-    spellings = {json.dumps(name, ensure_ascii=only) for name in names for only in (True, False)}
-    value = rf"(?:{_SCALAR}|\[(?:{_SCALAR}(?:, ?{_SCALAR})*)?\])"
-    try:
-        field = f"(?:{'|'.join(map(pl.escape_regex, sorted(spellings)))}): ?{value}"
-        pattern = rf"\A(?:\{{{field}(?:, ?{field})*\}}\r?\n)*\z"
-        return bool(pl.Series([block.decode()]).str.contains(pattern).item())
-    except (UnicodeError, pl.exceptions.PolarsError):
-        return False
 
 
 def _as_written(name: str, values: list[Any], lines: list[bytes]) -> list[Any]:
