@@ -10,7 +10,7 @@ import click
 import birchdb
 from birchdb.cli import terminal
 from birchdb.errors import InvalidValueError
-from birchdb.methods.registry import find_method
+from birchdb.methods.registry import METHODS, find_method
 from birchdb.options import Options, parse_option, split_options
 
 if TYPE_CHECKING:
@@ -89,7 +89,7 @@ def _from_field(option: Field[Any], title: str) -> Option:
 def _require_usable(options: dict[str, Any], groups: list[type[Options]]) -> None:
     """What is wrong whatever the database holds is wrong usage."""
     split_options(options, *groups)
-    if options.get("method", "rock") != "rock":
+    if options.get("method", "kmeans") not in METHODS:
         find_method(options["method"])
 
 

@@ -1,1 +1,1 @@
-"""Phase 3: leaf summaries in, a partition and its model out. Knows no SQL."""
+"""Phase 3: leaf entries in, a clustering and its model out. Knows no SQL."""

@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
+from typing import Any, NamedTuple, Protocol
 
 from birchdb.arrays import Flags, Floats, Ints
+from birchdb.methods.models.interface import Model
+from birchdb.methods.models.prototypes import NearestPrototype
 
 
 @dataclass(frozen=True)
@@ -14,12 +17,21 @@ class Entries:
     n: Floats
     mean: Floats
     ssd: Floats  # Summed over the columns.
+    column_ssd: Floats | None = None  # Column by column, for a method that is `per_column`.
 
     def __len__(self) -> int:
         return len(self.n)
 
     def __getitem__(self, rows: Flags | Ints | slice) -> Entries:
-        return Entries(self.n[rows], self.mean[rows], self.ssd[rows])
+        by_column = None if self.column_ssd is None else self.column_ssd[rows]
+        return Entries(self.n[rows], self.mean[rows], self.ssd[rows], by_column)
+
+
+class SampledRows(NamedTuple):
+    """What a categorical method takes in place of entries."""
+
+    values: Any  # A cell is text, None, or the items of a basket.
+    weights: Floats
 
 
 @dataclass(frozen=True)
@@ -31,15 +43,27 @@ class Request:
     k_range: tuple[int, int] | None = None  # None leaves the range to the search.
     seed: int = 0
     warm_centers: Floats | None = None  # The previous run's centres, of any number.
+    options: dict[str, Any] = field(default_factory=dict)  # Those that the method declares.
+
+
+class Fit(Protocol):
+    """A model in the making: in scaled units, and with its clusters numbered from 0."""
+
+    def as_model(self, cluster_ids: Ints, origin: Floats, factors: Floats) -> Model:
+        """For rows in the source's units, and with the clusters' lasting ids."""
 
 
 @dataclass(frozen=True)
 class Prototypes:
-    """Labels a row by its nearest prototype: a centre, a medoid, an entry or a representative."""
+    """Centres, medoids, entries or representatives."""
 
     prototypes: Floats
     labels: Ints  # Each prototype's cluster.
     limits: Floats  # A row farther than this from its prototype is an outlier.
+
+    def as_model(self, cluster_ids: Ints, origin: Floats, factors: Floats) -> Model:
+        ids = cluster_ids[self.labels]
+        return NearestPrototype(self.prototypes, ids, self.limits, origin, factors)
 
 
 @dataclass(frozen=True)
@@ -48,6 +72,6 @@ class Clustering:
 
     labels: Ints  # Each entry's cluster; an outlier has its nearest.
     is_outlier: Flags
-    model: Prototypes
-    linkage: Floats | None = None  # SciPy's format, over all the summary's entries.
+    model: Fit
+    linkage: Floats | None = None  # SciPy's format, over all the entries.
     k_scores: dict[int, float] = field(default_factory=dict)  # Higher is better.

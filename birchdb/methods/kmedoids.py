@@ -14,7 +14,7 @@ from birchdb.methods.interface import Clustering, Entries, Request
 from birchdb.methods.shared.choose_k import choose_k
 from birchdb.methods.shared.inliers import outliers_for
 from birchdb.methods.shared.nearest import nearest
-from birchdb.methods.shared.outliers import build_partition
+from birchdb.methods.shared.outliers import build_clustering
 from birchdb.methods.shared.pairwise import distance_matrix
 
 _LEAST_GAIN = 1e-12  # Of the loss. Rounding alone must not set off a swap.
@@ -40,9 +40,9 @@ class _State(NamedTuple):
     grouped: Floats  # Weight, near and second.
 
 
-def cluster(summary: Entries, request: Request) -> Clustering:
-    is_outlier = outliers_for(summary, request)
-    inliers = summary[~is_outlier]
+def cluster(entries: Entries, request: Request) -> Clustering:
+    is_outlier = outliers_for(entries, request)
+    inliers = entries[~is_outlier]
     matrix = distance_matrix(inliers.mean)
 
     @cache
@@ -60,8 +60,8 @@ def cluster(summary: Entries, request: Request) -> Clustering:
         (request.k, {}) if request.k else choose_k(inliers, lambda k: solve(k)[1], request.k_range)
     )
     medoids, labels = solve(k)
-    partition = build_partition(summary, is_outlier, labels, medoids, np.arange(k))
-    return replace(partition, k_scores=scores)
+    clustering = build_clustering(entries, is_outlier, labels, medoids, np.arange(k))
+    return replace(clustering, k_scores=scores)
 
 
 def _improve(matrix: Floats, weight: Floats, medoids: Ints, random: Generator) -> Ints:

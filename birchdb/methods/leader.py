@@ -17,21 +17,21 @@ from birchdb.methods.registry import check_cluster_count
 from birchdb.methods.shared.choose_k import choose_k
 from birchdb.methods.shared.inliers import outliers_for
 from birchdb.methods.shared.nearest import kernel_input, nearest
-from birchdb.methods.shared.outliers import build_partition
+from birchdb.methods.shared.outliers import build_clustering
 from birchdb.methods.shared.pairwise import position_of_least, squared_distances
 
 _HALVINGS = 12
 
 
-def cluster(summary: Entries, request: Request) -> Clustering:
+def cluster(entries: Entries, request: Request) -> Clustering:
     scores: dict[int, float] = {}
     if request.distance_threshold is not None:
-        is_outlier, inliers = np.zeros(len(summary), bool), summary
-        centres, labels = one_pass(summary, request.distance_threshold, MAX_CLUSTERS + 1)
+        is_outlier, inliers = np.zeros(len(entries), bool), entries
+        centres, labels = one_pass(entries, request.distance_threshold, MAX_CLUSTERS + 1)
         check_cluster_count(len(centres), request.distance_threshold)
     else:
-        is_outlier = outliers_for(summary, request)
-        inliers = summary[~is_outlier]
+        is_outlier = outliers_for(entries, request)
+        inliers = entries[~is_outlier]
         threshold_for = cache(lambda k: _find_threshold(inliers, k))
 
         def solve(k: int) -> tuple[Floats, Ints]:
@@ -46,17 +46,17 @@ def cluster(summary: Entries, request: Request) -> Clustering:
     closest = nearest(inliers.mean, centres)[0]
     if np.bincount(closest, minlength=len(centres)).all():
         labels = closest
-    partition = build_partition(summary, is_outlier, labels, centres, np.arange(len(centres)))
-    return replace(partition, k_scores=scores)
+    clustering = build_clustering(entries, is_outlier, labels, centres, np.arange(len(centres)))
+    return replace(clustering, k_scores=scores)
 
 
-def _find_threshold(summary: Entries, k: int) -> float:
+def _find_threshold(entries: Entries, k: int) -> float:
     """A threshold that gives k clusters or, where the count jumps past k, a few more."""
 
     def count_at(threshold: float) -> int:
-        return len(one_pass(summary, threshold, k + 1)[0])
+        return len(one_pass(entries, threshold, k + 1)[0])
 
-    low = high = float(np.linalg.norm(np.ptp(summary.mean, axis=0)))
+    low = high = float(np.linalg.norm(np.ptp(entries.mean, axis=0)))
     while low > 0 and count_at(low) < k:
         low, high = low / 2, low
     for _ in range(_HALVINGS):
@@ -68,12 +68,12 @@ def _find_threshold(summary: Entries, k: int) -> float:
 
 
 def one_pass(
-    summary: Entries, threshold: float, most: int, absorb_rest: bool = False
+    entries: Entries, threshold: float, most: int, absorb_rest: bool = False
 ) -> tuple[Floats, Ints]:
     """The centres and labels. At `most` clusters the pass stops, or the rest join the nearest."""
-    most = min(most, len(summary))
-    columns, labels = np.empty((summary.mean.shape[1], most)), np.zeros(len(summary), np.int64)
-    means, weights = kernel_input(summary.mean, float), kernel_input(summary.n, float)
+    most = min(most, len(entries))
+    columns, labels = np.empty((entries.mean.shape[1], most)), np.zeros(len(entries), np.int64)
+    means, weights = kernel_input(entries.mean, float), kernel_input(entries.n, float)
     values = np.empty((2, most))
     k = _lead(means, weights, float(threshold), absorb_rest, columns, values, labels)
     return columns[:, :k].T.copy(), labels

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
@@ -19,6 +19,8 @@ if TYPE_CHECKING:
 # Up to this width, single linkage finds its edges with a k-d tree.
 MAX_KD_TREE_FEATURES = 4
 
+MAX_ROCK_ROWS = 20_000  # The links take 2 bytes times the square of the distinct rows: 800 MB.
+
 _MAX_VALUES = 2**24  # Entries times features: 134 MB for each copy of the centres.
 
 
@@ -27,16 +29,21 @@ class Method:
     """A way to cluster leaf entries, and what it can be asked."""
 
     name: str
-    run: Callable[[Entries, Request], Clustering]
+    run: Callable[[Any, Request], Clustering]
     size: Callable[[int], int]
-    hierarchical: bool = False  # Its partitions carry merges, which can be cut again.
+    model: str = "prototypes.NearestPrototype"  # In methods/models/.
+    # Its own options and their defaults, given the kind of tree.
+    options: Callable[[str], dict[str, Any]] = lambda kind: {}
+    categorical: bool = False  # It takes SampledRows, and not Entries.
+    per_column: bool = False  # Its entries come with `column_ssd`.
     centre_based: bool = False  # Prototype i is cluster i's mean.
     takes_k: bool = True
     takes_distance: bool = False
 
     def max_entries(self, n_features: int) -> int:
         """The most entries that it clusters; more must be condensed first."""
-        return min(self.size(n_features), _MAX_VALUES // max(n_features, 1))
+        most = self.size(n_features)
+        return most if self.categorical else min(most, _MAX_VALUES // max(n_features, 1))
 
     def validate(
         self,
@@ -64,7 +71,7 @@ class Method:
 
     def _validate_distance(self, distance: float) -> None:
         if not self.takes_distance:
-            able = ", ".join(name for name in METHOD_NAMES if _METHODS[name].takes_distance)
+            able = ", ".join(name for name in METHOD_NAMES if METHODS[name].takes_distance)
             raise InvalidValueError(
                 f"{self.name} takes no distance_threshold; these methods do: {able}"
             )
@@ -73,9 +80,11 @@ class Method:
                 f"distance_threshold must be a finite number, 0 or more, not {distance!r}"
             )
 
-    def cluster(self, summary: Entries, request: Request) -> Clustering:
+    def cluster(self, entries: Any, request: Request) -> Clustering:
+        if self.categorical:
+            return self.run(entries, request)
         self.validate(request.k, request.distance_threshold, request.k_range)
-        count, width = summary.mean.shape
+        count, width = entries.mean.shape
         if count == 0:
             raise InvalidValueError("there are no rows to cluster")
         if count > self.max_entries(width):
@@ -83,7 +92,8 @@ class Method:
                 f"{self.name} clusters at most {self.max_entries(width):,} entries of {width} "
                 f"features, not {count:,}; condense them first"
             )
-        return self.run(summary, request)
+        options = self.options("numeric") | request.options
+        return self.run(entries, replace(request, options=options))
 
 
 def check_cluster_count(k: int, distance_threshold: float) -> None:
@@ -95,8 +105,8 @@ def check_cluster_count(k: int, distance_threshold: float) -> None:
 
 
 def _lazily(module: str, *arguments: Any) -> Callable[[Entries, Request], Clustering]:
-    def run(summary: Entries, request: Request) -> Clustering:
-        return import_module(f"birchdb.methods.{module}").cluster(*arguments, summary, request)
+    def run(entries: Entries, request: Request) -> Clustering:
+        return import_module(f"birchdb.methods.{module}").cluster(*arguments, entries, request)
 
     return run
 
@@ -120,9 +130,14 @@ def _spanning_size(n_features: int) -> int:
     return 200_000 if n_features <= MAX_KD_TREE_FEATURES else _all_pairs_size(n_features)
 
 
-_hierarchy = partial(Method, size=matrix_size, hierarchical=True, takes_distance=True)
+def _rock_options(kind: str) -> dict[str, Any]:
+    """Baskets share few items even when they are alike."""
+    return {"theta": 0.25 if kind == "baskets" else 0.5, "assign": "rock", "neighbors": 5}
 
-_METHODS = {
+
+_hierarchy = partial(Method, size=matrix_size, takes_distance=True)
+
+METHODS = {
     method.name: method
     for method in (
         Method("kmeans", _lazily("kmeans.method"), _at_most(50_000), centre_based=True),
@@ -143,21 +158,38 @@ _METHODS = {
         Method(
             "leader", _lazily("leader"), _at_most(50_000), centre_based=True, takes_distance=True
         ),
+        Method(
+            "rock",
+            _lazily("rock.clustering"),
+            _at_most(MAX_ROCK_ROWS),
+            "vote.SampleVote",
+            _rock_options,
+            categorical=True,
+        ),
     )
 }
 
-METHOD_NAMES = tuple(_METHODS)
+METHOD_NAMES = tuple(name for name, method in METHODS.items() if not method.categorical)
 
 
-def find_method(method: Any) -> Method:
-    """The method of that name, or one that runs a scikit-learn clusterer."""
-    if not isinstance(method, str):
-        return _external(method)
-    if method == "rock":
-        raise InvalidValueError("rock is for categorical trees, and this tree is numeric")
-    if method not in _METHODS:
+def find_method(method: Any, kind: str = "numeric") -> Method:
+    """The method of that name for this kind of tree, or one that runs a scikit-learn clusterer."""
+    found = METHODS.get(method) if isinstance(method, str) else _external(method)
+    if kind != "numeric" and not (found and found.categorical):
+        name = found.name if found else method
+        raise InvalidValueError(f"a categorical tree is clustered by rock, not by {name}")
+    if found is None:
         raise InvalidValueError(f"unknown method {method!r}; choose from {', '.join(METHOD_NAMES)}")
-    return _METHODS[method]
+    if kind == "numeric" and found.categorical:
+        raise InvalidValueError(f"{method} is for categorical trees, and this tree is numeric")
+    return found
+
+
+def model_of(method: str) -> type[Model]:
+    """The kind of model that a run of this method stores. Scikit-learn's have the default."""
+    module, name = METHODS.get(method, Method).model.split(".")
+    found: type[Model] = getattr(import_module(f"birchdb.methods.models.{module}"), name)
+    return found
 
 
 def _external(clusterer: Any) -> Method:
@@ -168,13 +200,15 @@ def _external(clusterer: Any) -> Method:
         raise InvalidValueError(
             f"method must be a name or a scikit-learn clusterer, not {type(clusterer).__name__}"
         )
-    from birchdb.methods.external import as_method
+    return Method(
+        type(clusterer).__name__,
+        _lazily("external", clusterer),
+        matrix_size,
+        takes_k=count_parameter(clusterer) is not None,
+        takes_distance="distance_threshold" in clusterer.get_params(),
+    )
 
-    return as_method(clusterer)
 
-
-def model_of(method: str) -> type[Model]:
-    path = "vote.SampleVote" if method == "rock" else "prototypes.NearestPrototype"
-    module, name = path.split(".")
-    found: type[Model] = getattr(import_module(f"birchdb.methods.models.{module}"), name)
-    return found
+def count_parameter(clusterer: Any) -> str | None:
+    parameters = clusterer.get_params()
+    return next((name for name in ("n_clusters", "n_components") if name in parameters), None)

@@ -13,7 +13,6 @@ from birchdb.cf.features import Features
 from birchdb.errors import InvalidValueError
 from birchdb.handle.open_tree import Access, OpenTree
 from birchdb.methods.interface import Clustering, Entries, Request
-from birchdb.methods.models.prototypes import NearestPrototype
 from birchdb.methods.shared.nearest import nearest
 from birchdb.methods.shared.quality import measure
 from birchdb.methods.shared.sums import sums_by_cluster
@@ -166,7 +165,6 @@ def _draft(
     shared = before.shared_weight(leaves.entry_ids, entry_labels, leaves.entry_weights, k)
     _add_replaced_weight(shared, before, leaves, cores)
     ids, links = before.match(shared, sizes)
-    found = partition.model
     record = RunRecord(
         (before.run_id or 0) + 1,
         clock.now(),
@@ -190,9 +188,7 @@ def _draft(
     columns: dict[str, dict[str, Any]] = {tables.assignments.name: assignments}
     if partition.linkage is not None:
         columns |= _hierarchy_columns(features, partition.linkage)
-    model = NearestPrototype(
-        found.prototypes, ids[found.labels], found.limits, leaves.origin, leaves.factors
-    )
+    model = partition.model.as_model(ids, leaves.origin, leaves.factors)
     outlying = np.bincount(labels, features.n * partition.is_outlier, k).astype(np.float64)
     clusters = cluster_rows(ids, sizes, outlying, cores, leaves.factors**2)
     return Draft(record, before.run_id, model, clusters, links, partition.k_scores, columns)

@@ -13,7 +13,8 @@ from birchdb.errors import CorruptionError, InvalidValueError
 from birchdb.handle.open_tree import Access, OpenTree, Writer
 from birchdb.methods.models.interface import Labels, Model
 from birchdb.methods.models.vote import SampleVote, are_baskets, as_itemsets
-from birchdb.methods.rock.method import MAX_SAMPLE, rock
+from birchdb.methods.registry import MAX_ROCK_ROWS
+from birchdb.methods.rock.method import rock
 from birchdb.progress import track
 from birchdb.runs.draft import Draft, Predecessor
 from birchdb.runs.models import load_model
@@ -41,10 +42,14 @@ def draft_categories(tree: OpenTree, asked: Asked) -> Draft:
         size, layout = access.require_rows(), access.record.shape
         before, old_model = Predecessor.read(access), _last_model(access)
         entry_ids, values, weights = read_sample(access.tx, access.tree_id, layout.width)
-    entry_ids, values, weights = entry_ids[:MAX_SAMPLE], values[:MAX_SAMPLE], weights[:MAX_SAMPLE]
-    if size.n_entries > MAX_SAMPLE:
+    entry_ids, values, weights = (
+        entry_ids[:MAX_ROCK_ROWS],
+        values[:MAX_ROCK_ROWS],
+        weights[:MAX_ROCK_ROWS],
+    )
+    if size.n_entries > MAX_ROCK_ROWS:
         logging.getLogger("birchdb").info(
-            f"rock takes up to {MAX_SAMPLE:,} rows, so it samples the sample"
+            f"rock takes up to {MAX_ROCK_ROWS:,} rows, so it samples the sample"
         )
     labels, is_outlier = _clustered(values, weights, asked, asked.size(before.run)["k"])
     members, k = (values[~is_outlier].tolist(), weights[~is_outlier]), int(labels.max()) + 1

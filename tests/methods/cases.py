@@ -16,18 +16,18 @@ def points(rows, weights=None):
     return Entries(weights, np.array(rows, float), np.zeros(count))
 
 
-def run(method, summary, **options):
-    return find_method(method).cluster(summary, Request(**options))
+def run(method, entries, **options):
+    return find_method(method).cluster(entries, Request(**options))
 
 
-def groups(partition):
+def groups(clustering):
     """The members of each cluster, counted from 1."""
-    labels = partition.labels
+    labels = clustering.labels
     return sorted((np.flatnonzero(labels == label) + 1).tolist() for label in set(labels))
 
 
-def predict(partition, rows):
+def predict(clustering, rows):
     """Each row's cluster, and whether it is an outlier."""
-    model = partition.model
+    model = clustering.model
     index, distance = nearest(np.array(rows, float), model.prototypes)
     return model.labels[index], distance > model.limits[index]

@@ -36,9 +36,9 @@ def test_diana_follows_its_definition(width, far, k):
     rows = np.random.default_rng(k).normal(size=(80, width))
     rows[0] *= far
     expected, diameters = plain_diana(rows, k)
-    partition = run("diana", points(rows), k=k)
-    assert groups(partition) == expected
-    np.testing.assert_allclose(partition.linkage[::-1, 2][: k - 1], diameters)
+    clustering = run("diana", points(rows), k=k)
+    assert groups(clustering) == expected
+    np.testing.assert_allclose(clustering.linkage[::-1, 2][: k - 1], diameters)
 
 
 @pytest.mark.parametrize("k", [1, 2, 3, 8])
@@ -46,10 +46,10 @@ def test_diana_follows_its_definition(width, far, k):
 def test_no_swap_improves_the_weighted_medoids(k, seed):
     random = np.random.default_rng(seed)
     rows, weights = random.random((150, 3)), random.uniform(0.1, 10, 150)
-    partition = run("kmedoids", points(rows, weights), k=k, seed=seed)
-    to_medoids, distance = cdist(partition.model.prototypes, rows), cdist(rows, rows)
+    clustering = run("kmedoids", points(rows, weights), k=k, seed=seed)
+    to_medoids, distance = cdist(clustering.model.prototypes, rows), cdist(rows, rows)
     assert (to_medoids.min(axis=1) == 0).all()
-    assert np.array_equal(partition.labels, to_medoids.argmin(axis=0))
+    assert np.array_equal(clustering.labels, to_medoids.argmin(axis=0))
     loss = to_medoids.min(axis=0) @ weights
     for slot in range(k):
         others = np.delete(to_medoids, slot, axis=0).min(axis=0, initial=np.inf)
@@ -64,12 +64,12 @@ def test_a_weight_pulls_the_medoid_as_equal_points_do():
 
 
 def test_kmedoids_keeps_a_warm_start_that_no_swap_improves():
-    summary = points(np.random.default_rng(0).random((300, 2)))
-    before = run("kmedoids", summary, k=12).model.prototypes
-    after = run("kmedoids", summary, k=12, seed=9, warm_centers=before).model.prototypes
+    entries = points(np.random.default_rng(0).random((300, 2)))
+    before = run("kmedoids", entries, k=12).model.prototypes
+    after = run("kmedoids", entries, k=12, seed=9, warm_centers=before).model.prototypes
     assert sorted(before.tolist()) == sorted(after.tolist())
     for warm in (before[:3], np.tile(before, (2, 1))):
-        assert run("kmedoids", summary, k=7, warm_centers=warm).labels.max() == 6
+        assert run("kmedoids", entries, k=7, warm_centers=warm).labels.max() == 6
 
 
 def plain_cure(rows, weights, k):
@@ -97,8 +97,8 @@ def test_cure_follows_its_definition_and_a_weight_acts_like_equal_points(width, 
     random = np.random.default_rng(width)
     rows, weights = random.normal(size=(50, width)), random.integers(1, 5, 50)
     expected = np.sort(plain_cure(rows, weights, k), axis=0)
-    for summary in (points(rows, weights), points(rows.repeat(weights, axis=0))):
-        growth = Growth(summary)
+    for entries in (points(rows, weights), points(rows.repeat(weights, axis=0))):
+        growth = Growth(entries)
         growth.merge_until(k)
         np.testing.assert_allclose(np.sort(growth.representatives()[0], axis=0), expected)
 

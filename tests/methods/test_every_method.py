@@ -22,15 +22,15 @@ def blobs(count=400, width=2, seed=0):
     return random.normal(size=(count, width)) + 30 * np.tile(corners, width // 2)[truth], truth
 
 
-def assert_sound(partition, summary, k):
-    model = partition.model
-    assert set(partition.labels[~partition.is_outlier]) == set(range(k)) == set(model.labels)
+def assert_sound(clustering, entries, k):
+    model = clustering.model
+    assert set(clustering.labels[~clustering.is_outlier]) == set(range(k)) == set(model.labels)
     assert len(model.prototypes) == len(model.labels) == len(model.limits)
     assert np.isfinite(model.prototypes).all()
     assert not np.isnan(model.limits).any()
-    labels, flagged = predict(partition, summary.mean)
-    assert np.array_equal(labels, partition.labels)
-    assert not flagged[~partition.is_outlier].any()
+    labels, flagged = predict(clustering, entries.mean)
+    assert np.array_equal(labels, clustering.labels)
+    assert not flagged[~clustering.is_outlier].any()
 
 
 @every_method
@@ -38,22 +38,22 @@ def assert_sound(partition, summary, k):
 def test_finds_weighted_blobs_and_labels_new_rows(name, width):
     rows, truth = blobs(800, width)
     weights = np.random.default_rng(1).uniform(0.2, 3, 400)
-    summary = Entries(weights, rows[:400], weights * 0.01)
-    partition = run(name, summary, k=4)
-    assert_sound(partition, summary, 4)
-    labels, flagged = predict(partition, rows)
+    entries = Entries(weights, rows[:400], weights * 0.01)
+    clustering = run(name, entries, k=4)
+    assert_sound(clustering, entries, 4)
+    labels, flagged = predict(clustering, rows)
     assert adjusted_rand_score(truth, labels) == 1
     assert flagged.mean() < 0.03
-    assert predict(partition, np.full((1, width), -30))[1].all()
+    assert predict(clustering, np.full((1, width), -30))[1].all()
 
 
 @every_method
 def test_chooses_k(name):
-    summary = points(blobs()[0])
-    partition = run(name, summary)
-    assert_sound(partition, summary, 4)
-    assert max(partition.k_scores, key=partition.k_scores.get) == 4
-    within = run(name, summary, k_range=(5, 7))
+    entries = points(blobs()[0])
+    clustering = run(name, entries)
+    assert_sound(clustering, entries, 4)
+    assert max(clustering.k_scores, key=clustering.k_scores.get) == 4
+    within = run(name, entries, k_range=(5, 7))
     assert within.labels.max() + 1 in within.k_scores
     assert set(within.k_scores) <= {5, 6, 7}
 
@@ -61,23 +61,23 @@ def test_chooses_k(name):
 @every_method
 @pytest.mark.parametrize("count", [1, 2, 3, 12])
 def test_a_few_entries_at_every_k(name, count):
-    summary = points(np.random.default_rng(count).normal(size=(count, 3)))
+    entries = points(np.random.default_rng(count).normal(size=(count, 3)))
     for k in range(1, count + 1):
-        assert_sound(run(name, summary, k=k), summary, k)
-    chosen = run(name, summary)
-    assert_sound(chosen, summary, chosen.labels.max() + 1)
+        assert_sound(run(name, entries, k=k), entries, k)
+    chosen = run(name, entries)
+    assert_sound(chosen, entries, chosen.labels.max() + 1)
     with pytest.raises(InvalidValueError, match=f"cannot make {count + 1} clusters"):
-        run(name, summary, k=count + 1)
+        run(name, entries, k=count + 1)
 
 
 @every_method
 @pytest.mark.parametrize("copies", [2, 40])
 def test_equal_entries_stay_together(name, copies):
-    summary = points(np.tile(P, (copies, 1)))
+    entries = points(np.tile(P, (copies, 1)))
     for k in range(1, 6):
-        assert_sound(run(name, summary, k=k), summary, k)
+        assert_sound(run(name, entries, k=k), entries, k)
     with pytest.raises(InvalidValueError, match="5 distinct"):
-        run(name, summary, k=6)
+        run(name, entries, k=6)
     same = points(np.ones((copies, 2)))
     assert_sound(run(name, same), same, 1)
 
@@ -86,19 +86,19 @@ def test_equal_entries_stay_together(name, copies):
 @pytest.mark.parametrize(("scale", "weight"), [(1e-9, 1), (1e90, 1), (1, 1e-12), (1e90, 1e28)])
 def test_units_do_not_matter(name, scale, weight):
     rows, truth = blobs()
-    partition = run(name, points(rows * scale, np.full(len(rows), weight)), k=4)
-    assert adjusted_rand_score(truth, partition.labels) == 1
+    clustering = run(name, points(rows * scale, np.full(len(rows), weight)), k=4)
+    assert adjusted_rand_score(truth, clustering.labels) == 1
 
 
 @every_method
 def test_repeats_on_any_number_of_threads_and_leaves_its_input_alone(name, monkeypatch):
-    summary = points(np.random.default_rng(0).normal(size=(600, 20)))
-    for values in (summary.n, summary.mean, summary.ssd):
+    entries = points(np.random.default_rng(0).normal(size=(600, 20)))
+    for values in (entries.n, entries.mean, entries.ssd):
         values.flags.writeable = False
     results = []
     for threads in "13":
         monkeypatch.setenv("BIRCHDB_THREADS", threads)
-        results.append(run(name, summary, k=6, seed=5))
+        results.append(run(name, entries, k=6, seed=5))
     assert np.array_equal(results[0].labels, results[1].labels)
     assert np.array_equal(results[0].model.limits, results[1].model.limits)
 
@@ -107,11 +107,11 @@ def test_repeats_on_any_number_of_threads_and_leaves_its_input_alone(name, monke
 def test_a_few_far_rows_are_flagged_and_take_no_cluster(name):
     rows, truth = blobs(2000)
     far = 10_000 + np.random.default_rng(0).normal(size=(5, 2))
-    partition = run(name, points(np.concatenate([rows, far])), k=4)
-    assert adjusted_rand_score(truth, partition.labels[:-5]) == 1
-    assert partition.is_outlier[-5:].all()
-    assert predict(partition, far)[1].all()
-    assert partition.is_outlier[:-5].mean() < 0.02
+    clustering = run(name, points(np.concatenate([rows, far])), k=4)
+    assert adjusted_rand_score(truth, clustering.labels[:-5]) == 1
+    assert clustering.is_outlier[-5:].all()
+    assert predict(clustering, far)[1].all()
+    assert clustering.is_outlier[:-5].mean() < 0.02
 
 
 @pytest.mark.parametrize(

@@ -28,30 +28,32 @@ ROWS, TRUTH = shape("blobs", 600)
 )
 def test_gives_the_clusterers_own_answer_from_plain_prototypes(clusterer):
     assert find_method(clusterer).name == type(clusterer).__name__
-    partition = run(clusterer, points(ROWS))
+    clustering = run(clusterer, points(ROWS))
     assert not hasattr(clusterer, "n_features_in_")
     expected = clusterer.fit_predict(ROWS)
-    assert adjusted_rand_score(expected, np.where(partition.is_outlier, -1, partition.labels)) == 1
-    labels, flagged = predict(partition, ROWS)
-    assert np.array_equal(labels, partition.labels)
+    assert (
+        adjusted_rand_score(expected, np.where(clustering.is_outlier, -1, clustering.labels)) == 1
+    )
+    labels, flagged = predict(clustering, ROWS)
+    assert np.array_equal(labels, clustering.labels)
     assert np.array_equal(flagged, expected < 0)
     assert adjusted_rand_score(TRUTH, labels) > 0.9
 
 
 def test_weights_are_passed_on():
-    partition = run(DBSCAN(1, min_samples=5), points([[0], [10], [12]], [5, 9, 1]))
-    assert groups(partition) == [[1], [2, 3]]
-    assert partition.is_outlier.tolist() == [False, False, True]
+    clustering = run(DBSCAN(1, min_samples=5), points([[0], [10], [12]], [5, 9, 1]))
+    assert groups(clustering) == [[1], [2, 3]]
+    assert clustering.is_outlier.tolist() == [False, False, True]
     assert run(KMeans(1), points([[0], [4]], [3, 1])).model.prototypes == [[1]]
 
 
 def test_the_request_overrides_the_clusterers_count_and_seeds_it():
-    summary = points(ROWS)
-    assert run(GaussianMixture(), summary, k=4).labels.max() == 3
-    assert run(KMeans(), summary, k_range=(2, 6)).labels.max() == 2
+    entries = points(ROWS)
+    assert run(GaussianMixture(), entries, k=4).labels.max() == 3
+    assert run(KMeans(), entries, k_range=(2, 6)).labels.max() == 2
     single = AgglomerativeClustering(4, linkage="single")
     assert groups(run(single, points(P), distance_threshold=2.2)) == [[1, 2, 3], [4, 5]]
-    first, second = (run(KMeans(20), summary, seed=3).labels for _ in range(2))
+    first, second = (run(KMeans(20), entries, seed=3).labels for _ in range(2))
     assert np.array_equal(first, second)
 
 

@@ -18,10 +18,10 @@ from tests.methods.cases import P, groups, points
 def test_the_worked_example():
     start = np.array([np.mean([P[0], P[1], P[3]], axis=0), np.mean([P[2], P[4]], axis=0)])
     for warm in (start, None):
-        partition = cluster(points(P), Request(k=2, warm_centers=warm))
-        assert groups(partition) == [[1, 2, 3], [4, 5]]
-        assert np.allclose(partition.model.prototypes, [(0.5, 2 / 3), (5, 1)])
-        assert measure(points(P), partition).squared_error == pytest.approx(6.167, abs=1e-3)
+        clustering = cluster(points(P), Request(k=2, warm_centers=warm))
+        assert groups(clustering) == [[1, 2, 3], [4, 5]]
+        assert np.allclose(clustering.model.prototypes, [(0.5, 2 / 3), (5, 1)])
+        assert measure(points(P), clustering).squared_error == pytest.approx(6.167, abs=1e-3)
 
 
 @pytest.mark.parametrize("seed", range(8))
@@ -31,8 +31,8 @@ def test_small_weighted_problems_come_close_to_the_best_of_all_partitions(seed):
     members = np.array(list(product(range(3), repeat=8)))[:, None] == np.arange(3)[:, None]
     sums, sizes = (members * weights) @ rows, np.maximum(members @ weights, 1e-9)
     best = weights @ (rows**2).sum(axis=1) - ((sums**2).sum(axis=2) / sizes).sum(axis=1).max()
-    summary = points(rows, weights)
-    assert measure(summary, cluster(summary, Request(k=3))).squared_error <= 1.001 * best
+    entries = points(rows, weights)
+    assert measure(entries, cluster(entries, Request(k=3))).squared_error <= 1.001 * best
 
 
 @pytest.mark.parametrize(("k", "width", "box"), [(100, 2, 60), (40, 8, 4), (30, 200, 0.7)])
@@ -63,11 +63,11 @@ def test_the_local_search_escapes_a_bad_start():
 
 
 def test_a_seed_gives_one_answer_on_any_thread_count(monkeypatch):
-    summary = points(np.random.default_rng(0).random((4000, 100)))
-    first = cluster(summary, Request(k=40, seed=3))
+    entries = points(np.random.default_rng(0).random((4000, 100)))
+    first = cluster(entries, Request(k=40, seed=3))
     monkeypatch.setenv("BIRCHDB_THREADS", "1")
     assert (
-        cluster(summary, Request(k=40, seed=3)).model.prototypes == first.model.prototypes
+        cluster(entries, Request(k=40, seed=3)).model.prototypes == first.model.prototypes
     ).all()
 
 
@@ -78,13 +78,13 @@ def test_shift_and_scale_leave_the_partition(shift, factor):
 
 
 def test_k_above_the_distinct_rows_is_named():
-    summary = points([(0, 1), (0, 1), (-0.0, 1), (2, 1)])
-    assert groups(cluster(summary, Request(k=2))) == [[1, 2, 3], [4]]
+    entries = points([(0, 1), (0, 1), (-0.0, 1), (2, 1)])
+    assert groups(cluster(entries, Request(k=2))) == [[1, 2, 3], [4]]
     for request in (Request(k=3), Request(k_range=(3, 5))):
         with pytest.raises(InvalidValueError, match="3 clusters from 2 distinct rows"):
-            cluster(summary, request)
+            cluster(entries, request)
     with pytest.raises(InvalidValueError, match="lower threshold"):
-        cluster(replace(summary, ssd=np.ones(4)), Request(k=3))
+        cluster(replace(entries, ssd=np.ones(4)), Request(k=3))
 
 
 @pytest.mark.filterwarnings("error")
@@ -95,24 +95,24 @@ def test_awkward_summaries_give_sound_partitions():
         kinds = [random.integers(0, 3, shape), random.standard_cauchy(shape) ** 3, np.zeros(shape)]
         rows = kinds[trial % 3] * random.choice([1, 1e80, 1e-200])
         weights = 10 ** (random.uniform(-30, 30, len(rows)) * random.integers(2))
-        summary = Entries(weights, rows, weights * rows.var() * random.integers(2))
+        entries = Entries(weights, rows, weights * rows.var() * random.integers(2))
         k = int(random.integers(len(np.unique(rows, axis=0)) + 1)) or None
         warm = random.normal(size=(random.integers(4), shape[1]))
-        partition = cluster(summary, Request(k=k, warm_centers=warm))
-        k = k or len(partition.model.labels)
-        assert set(partition.labels[~partition.is_outlier]) == set(range(k))
-        assert (partition.model.limits > 0).all()
-        assert np.isfinite(measure(summary, partition)).all()
+        clustering = cluster(entries, Request(k=k, warm_centers=warm))
+        k = k or len(clustering.model.labels)
+        assert set(clustering.labels[~clustering.is_outlier]) == set(range(k))
+        assert (clustering.model.limits > 0).all()
+        assert np.isfinite(measure(entries, clustering)).all()
 
 
 def test_a_warm_start_holds_against_an_equally_good_solution():
-    summary = points(np.random.default_rng(0).random((3000, 3)))
-    first = cluster(summary, Request(k=12, seed=0))
+    entries = points(np.random.default_rng(0).random((3000, 3)))
+    first = cluster(entries, Request(k=12, seed=0))
     request = Request(k=12, seed=1, warm_centers=first.model.prototypes)
     assert not same_partition(
-        cluster(summary, replace(request, warm_centers=None)).labels, first.labels
+        cluster(entries, replace(request, warm_centers=None)).labels, first.labels
     )
-    kept = cluster(summary, request).model.prototypes
+    kept = cluster(entries, request).model.prototypes
     assert cdist(kept, first.model.prototypes).min(axis=1).max() < 0.01
 
 
@@ -129,9 +129,9 @@ def test_a_poor_warm_start_of_any_size_gives_way(count):
 def test_automatic_k_finds_the_true_one(k, width, box):
     random = np.random.default_rng(k)
     rows, _ = around(random.uniform(-box, box, (k, width)), 3000, random)
-    partition = cluster(points(rows), Request())
-    assert len(partition.model.labels) == pytest.approx(k, rel=0.02)
-    assert max(partition.k_scores, key=partition.k_scores.get) == len(partition.model.labels)
+    clustering = cluster(points(rows), Request())
+    assert len(clustering.model.labels) == pytest.approx(k, rel=0.02)
+    assert max(clustering.k_scores, key=clustering.k_scores.get) == len(clustering.model.labels)
 
 
 def test_automatic_k_looks_past_a_far_group_and_through_noise():
@@ -153,6 +153,6 @@ def test_automatic_k_is_modest_without_clusters(shape, draw):
 )
 def test_a_range_bounds_the_choice(low, high, best):
     rows, _ = around(GRID, 1000, np.random.default_rng(0))
-    partition = cluster(points(rows), Request(k_range=(low, high)))
-    assert len(partition.model.labels) == best
-    assert (min(partition.k_scores), max(partition.k_scores)) == (low, high)
+    clustering = cluster(points(rows), Request(k_range=(low, high)))
+    assert len(clustering.model.labels) == best
+    assert (min(clustering.k_scores), max(clustering.k_scores)) == (low, high)

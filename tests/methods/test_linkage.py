@@ -90,26 +90,26 @@ def test_a_weight_acts_like_equal_points(name, width):
 
 def test_average_starts_from_the_distance_between_the_entries_rows():
     left, right = np.random.default_rng(0).normal(size=(2, 9, 3))
-    summary = Entries(
+    entries = Entries(
         np.array([9.0, 9.0]),
         np.array([left.mean(axis=0), right.mean(axis=0)]),
         np.array([left.var(axis=0).sum(), right.var(axis=0).sum()]) * 9,
     )
     expected = np.sqrt(((left[:, None] - right) ** 2).sum(axis=2).mean())
-    assert run("average", summary, k=1).linkage[0, 2] == pytest.approx(expected)
+    assert run("average", entries, k=1).linkage[0, 2] == pytest.approx(expected)
 
 
 @pytest.mark.parametrize("name", [*LINKAGES, "diana"])
 def test_scipy_draws_the_merges_and_a_later_cut_equals_a_fresh_run(name):
     random = np.random.default_rng(2)
-    summary = points(np.round(random.normal(size=(200, 2)), 1), random.uniform(0.1, 9, 200))
-    linkage = run(name, summary, k=2).linkage
+    entries = points(np.round(random.normal(size=(200, 2)), 1), random.uniform(0.1, 9, 200))
+    linkage = run(name, entries, k=2).linkage
     assert scipy_hierarchy.is_valid_linkage(linkage, throw=True)
     assert len(scipy_hierarchy.dendrogram(linkage, no_plot=True)["leaves"]) == 200
     for options in ({"k": 9}, {"distance_threshold": 0.5}, {"k_range": (3, 6)}):
         again, fresh = (
-            cut(name, summary, linkage, Request(**options)),
-            run(name, summary, **options),
+            cut(name, entries, linkage, Request(**options)),
+            run(name, entries, **options),
         )
         assert np.array_equal(again.labels, fresh.labels)
         assert np.array_equal(again.model.limits, fresh.model.limits)

@@ -4,7 +4,7 @@ from scipy.spatial.distance import cdist
 
 from birchdb.methods.interface import Entries, Request
 from birchdb.methods.kmeans.method import cluster
-from birchdb.methods.shared.outliers import build_partition, find_outliers
+from birchdb.methods.shared.outliers import build_clustering, find_outliers
 from tests.methods.blobs import GRID, around, same_partition
 from tests.methods.cases import points, predict
 
@@ -24,14 +24,14 @@ def test_far_points_and_noise_take_no_cluster_and_drag_no_centre(noise, scatter)
     rows, truth = around(GRID, 5000, random)
     far = random.normal(1e4, scatter, (5, 2))
     thin = random.uniform(*NOISE_BOXES[noise], (250, 2)) if NOISE_BOXES[noise] else far[:0]
-    partition = cluster(points(np.vstack([rows, thin, far])), Request(k=10))
-    labels, flagged = predict(partition, rows)
+    clustering = cluster(points(np.vstack([rows, thin, far])), Request(k=10))
+    labels, flagged = predict(clustering, rows)
     assert same_partition(labels, truth)
     assert flagged.mean() < 0.001
-    assert partition.is_outlier[-5:].all()
-    assert predict(partition, far)[1].all()
+    assert clustering.is_outlier[-5:].all()
+    assert predict(clustering, far)[1].all()
     means = [rows[truth == blob].mean(axis=0) for blob in range(10)]
-    assert cdist(means, partition.model.prototypes).min(axis=1).max() < 0.1
+    assert cdist(means, clustering.model.prototypes).min(axis=1).max() < 0.1
 
 
 @pytest.mark.parametrize("noise", [0, 200])
@@ -39,8 +39,8 @@ def test_a_small_dense_cluster_stays_one(noise):
     random = np.random.default_rng(0)
     rows, truth = around(GRID, 4000, random)
     rows, truth = np.vstack([rows, random.normal(300, 1, (20, 2))]), [*truth, *[10] * 20]
-    summary = points(np.vstack([rows, random.uniform(-500, 500, (noise, 2))]))
-    labels, flagged = predict(cluster(summary, Request(k=11)), rows)
+    entries = points(np.vstack([rows, random.uniform(-500, 500, (noise, 2))]))
+    labels, flagged = predict(cluster(entries, Request(k=11)), rows)
     assert same_partition(labels, truth)
     assert not flagged[-20:].any()
 
@@ -55,32 +55,32 @@ def test_a_long_tail_keeps_its_clusters():
 def test_new_ordinary_rows_are_not_flagged_but_far_ones_are(width):
     random = np.random.default_rng(width)
     centers = 100 * np.arange(3)[:, None] * np.ones(width)
-    partition = cluster(points(around(centers, 1500, random)[0]), Request(k=3))
-    assert predict(partition, around(centers, 3000, random)[0])[1].mean() < 0.002
-    assert predict(partition, centers + 6)[1].all()
+    clustering = cluster(points(around(centers, 1500, random)[0]), Request(k=3))
+    assert predict(clustering, around(centers, 3000, random)[0])[1].mean() < 0.002
+    assert predict(clustering, centers + 6)[1].all()
 
 
 def test_a_tiny_cluster_borrows_the_others_spread():
     random = np.random.default_rng(0)
     rows = np.vstack([random.normal(size=(20, 3)), random.normal(50, 0.01, (2, 3))])
-    partition = cluster(points(rows), Request(k=2))
-    assert partition.labels[-2:].tolist() == [1, 1]
-    assert predict(partition, random.normal(50, 1, (500, 3)))[1].mean() < 0.01
+    clustering = cluster(points(rows), Request(k=2))
+    assert clustering.labels[-2:].tolist() == [1, 1]
+    assert predict(clustering, random.normal(50, 1, (500, 3)))[1].mean() < 0.01
 
 
 def test_rows_hidden_in_one_entry_are_not_flagged():
-    summary = Entries(np.array([1e4, 1e4]), np.array([[0.0], [100.0]]), np.array([1e4, 1e4]))
+    entries = Entries(np.array([1e4, 1e4]), np.array([[0.0], [100.0]]), np.array([1e4, 1e4]))
     rows = np.random.default_rng(0).normal(size=(5000, 1))
-    assert predict(cluster(summary, Request(k=2)), rows)[1].mean() < 0.002
+    assert predict(cluster(entries, Request(k=2)), rows)[1].mean() < 0.002
 
 
 def test_another_method_can_label_by_its_entries():
     random = np.random.default_rng(0)
     rows, truth = around(GRID, 2000, random)
-    summary = points(np.vstack([rows, [(500, 500)]]))
-    is_outlier = find_outliers(summary, 10)
+    entries = points(np.vstack([rows, [(500, 500)]]))
+    is_outlier = find_outliers(entries, 10)
     assert np.flatnonzero(is_outlier).tolist() == [2000]
-    partition = build_partition(summary, is_outlier, truth, rows, truth)
-    assert partition.labels[-1] == 9
-    assert predict(partition, around(GRID, 2000, random)[0])[1].mean() < 0.01
-    assert predict(partition, [(10, 10)])[1].all()
+    clustering = build_clustering(entries, is_outlier, truth, rows, truth)
+    assert clustering.labels[-1] == 9
+    assert predict(clustering, around(GRID, 2000, random)[0])[1].mean() < 0.01
+    assert predict(clustering, [(10, 10)])[1].all()

@@ -8,9 +8,9 @@ from birchdb.methods.shared.sums import merge_entries
 from tests.methods.cases import points
 
 
-def quality(summary, labels, is_outlier=False):
+def quality(entries, labels, is_outlier=False):
     labels = np.array(labels)
-    return measure(summary, Clustering(labels, np.broadcast_to(is_outlier, len(labels)), None))
+    return measure(entries, Clustering(labels, np.broadcast_to(is_outlier, len(labels)), None))
 
 
 def test_the_figures_follow_their_definitions():

@@ -6,7 +6,10 @@ import numpy as np
 import pytest
 
 from birchdb.errors import InvalidValueError
-from birchdb.methods.rock.method import MAX_SAMPLE, Itemsets, assign, rock
+from birchdb.methods.registry import MAX_ROCK_ROWS
+from birchdb.methods.rock.assign import assign
+from birchdb.methods.rock.items import Itemsets
+from birchdb.methods.rock.method import rock
 
 
 def coded(rows):
@@ -114,7 +117,7 @@ def test_the_most_similar_rows_vote_by_weight(neighbors, weights, winner):
 
 def test_bad_input_is_named():
     sample, ones, zeros = Itemsets.of([[1], [1], [2]]), np.ones(3), np.zeros(3, int)
-    large = Itemsets.of([[1]] * (MAX_SAMPLE + 1))
+    large = Itemsets.of([[1]] * (MAX_ROCK_ROWS + 1))
     for message, call in {
         "theta": lambda: rock(sample, ones, 2, 1.5),
         "2 distinct rows": lambda: rock(sample, ones, 3, 0.5),

@@ -45,12 +45,12 @@ def test_cure_drops_noise(name):
 
 @pytest.mark.parametrize("method", ["single", "chameleon"])
 def test_rings_are_counted_and_label_new_rows_by_shape(method):
-    partition = run(method, summarised(shape("rings", 3000, seed=1)[0]))
+    clustering = run(method, summarised(shape("rings", 3000, seed=1)[0]))
     rows, truth = shape("rings", 3000, seed=2)
-    labels, flagged = predict(partition, rows)
+    labels, flagged = predict(clustering, rows)
     assert adjusted_rand_score(truth, labels) == 1
     assert flagged.mean() < 0.01
-    assert predict(partition, [(4.5, 0)])[1].all()
+    assert predict(clustering, [(4.5, 0)])[1].all()
 
 
 def test_chameleon_cuts_where_the_weight_is_thin():

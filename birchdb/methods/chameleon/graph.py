@@ -35,9 +35,9 @@ class Graph(NamedTuple):
     spacing: Floats  # Each entry's mean distance to its neighbours.
 
 
-def neighbour_graph(summary: Entries) -> Graph:
-    count = len(summary)
-    neighbours, distances = nearest_neighbours(summary.mean, min(NEIGHBOURS, count - 1))
+def neighbour_graph(entries: Entries) -> Graph:
+    count = len(entries)
+    neighbours, distances = nearest_neighbours(entries.mean, min(NEIGHBOURS, count - 1))
     spacing = distances.mean(axis=1)
     ours, theirs = np.arange(count).repeat(neighbours.shape[1]), neighbours.ravel()
     keys = np.concatenate([ours * count + theirs, theirs * count + ours])
@@ -48,7 +48,7 @@ def neighbour_graph(summary: Entries) -> Graph:
     # The spacing is added so that no pair of near-duplicates outweighs its surroundings.
     length = distances.ravel()[order[first] % len(ours)] + (spacing[source] + spacing[target]) / 4
     length = np.maximum(length / (length.max() or 1), 1e-30)
-    root = np.sqrt(summary.n / summary.n.max())
+    root = np.sqrt(entries.n / entries.n.max())
     rows = root[source] * root[target]
     return Graph(
         source, target, np.where(mutual, rows, _ONE_SIDED * rows), rows / length, mutual, spacing

@@ -18,7 +18,7 @@ from birchdb.methods.hierarchy.spanning import spanning_edges
 from birchdb.methods.interface import Clustering, Entries, Request
 from birchdb.methods.shared.choose_k import count_distinct, require_distinct
 from birchdb.methods.shared.nearest import nearest
-from birchdb.methods.shared.shapes import choose_k_by_gap, partition_by_entries
+from birchdb.methods.shared.shapes import choose_k_by_gap, clustering_by_entries
 from birchdb.methods.shared.sums import merge_entries
 
 _PART_SHARE = 0.025
@@ -38,47 +38,49 @@ class _Merge(NamedTuple):
     similarity: float
 
 
-def cluster(summary: Entries, request: Request) -> Clustering:
-    count = len(summary)
+def cluster(entries: Entries, request: Request) -> Clustering:
+    count = len(entries)
     least, most = request.k_range or (request.k or 1, request.k or _CLUSTERS_ALLOWED_FOR)
-    require_distinct(summary, least)
-    if count_distinct(summary, count) < count:  # Equal entries would use up their neighbours.
-        distinct, copy_of = np.unique(summary.mean, axis=0, return_inverse=True)
-        found = cluster(merge_entries(summary, copy_of, len(distinct)), request)
+    require_distinct(entries, least)
+    if count_distinct(entries, count) < count:  # Equal entries would use up their neighbours.
+        distinct, copy_of = np.unique(entries.mean, axis=0, return_inverse=True)
+        found = cluster(merge_entries(entries, copy_of, len(distinct)), request)
         return replace(found, labels=found.labels[copy_of], is_outlier=found.is_outlier[copy_of])
     if count == 1:
-        return partition_by_entries(summary, np.zeros(1, np.int64), np.zeros(1))
-    graph = neighbour_graph(summary)
+        return clustering_by_entries(entries, np.zeros(1, np.int64), np.zeros(1))
+    graph = neighbour_graph(entries)
     largest = min(max(_PART_SHARE * count, _SMALL_PART), count / (_PARTS_PER_CLUSTER * most))
     if request.k is None and request.k_range is None:
         largest = max(largest, _SMALL_PART)
     part = cut_into_parts(graph, max(int(largest), 1), request.seed)
-    merges = _merge_parts(summary, graph, part)
+    merges = _merge_parts(entries, graph, part)
 
     scores: dict[int, float] = {}
     k = request.k
     if k is None:
-        floor = max(_LIGHT_SHARE_OF_ALL * summary.n.sum(), _SMALL_PART * summary.n.min())
+        floor = max(_LIGHT_SHARE_OF_ALL * entries.n.sum(), _SMALL_PART * entries.n.min())
         counted = _weighty(merges, floor, least)
         similarity = np.array([merges[step].similarity for step in counted])
         heights = np.maximum.accumulate(1 / np.maximum(similarity, 1e-300))
         k, scores = choose_k_by_gap(
-            summary, heights, lambda k: _undo(merges, counted, k)[part] + 1, request.k_range
+            entries, heights, lambda k: _undo(merges, counted, k)[part] + 1, request.k_range
         )
     else:
-        counted = _weighty(merges, _LIGHT_SHARE * summary.n.sum() / k, k)
+        counted = _weighty(merges, _LIGHT_SHARE * entries.n.sum() / k, k)
     labels = _undo(merges, counted, k)[part]
     left = labels < 0
     if left.any():
-        labels[left] = labels[~left][nearest(summary.mean[left], summary.mean[~left])[0]]
-    noise = _is_sparse(summary, labels, graph.spacing)
-    return replace(partition_by_entries(summary, labels, graph.spacing / 2, noise), k_scores=scores)
+        labels[left] = labels[~left][nearest(entries.mean[left], entries.mean[~left])[0]]
+    noise = _is_sparse(entries, labels, graph.spacing)
+    return replace(
+        clustering_by_entries(entries, labels, graph.spacing / 2, noise), k_scores=scores
+    )
 
 
-def _merge_parts(summary: Entries, graph: Graph, part: Ints) -> list[_Merge]:
+def _merge_parts(entries: Entries, graph: Graph, part: Ints) -> list[_Merge]:
     """Merge the most similar pair until no edge is left, and then the closest."""
     count = int(part.max()) + 1
-    weight = np.bincount(part, summary.n).tolist()
+    weight = np.bincount(part, entries.n).tolist()
     cells, cell_of = np.unique(part[graph.source] * count + part[graph.target], return_inverse=True)
     sums = np.bincount(cell_of, graph.bulk), np.bincount(cell_of, graph.bulk * graph.closeness)
     # For each pair of clusters, and each with itself: the edges' bulk and summed closeness.
@@ -122,7 +124,7 @@ def _merge_parts(summary: Entries, graph: Graph, part: Ints) -> list[_Merge]:
         if changed[a] <= made:
             offer_best_partner(merge(a, b, -negated) if changed[b] <= made else a)
     if len(merges) < count - 1:
-        bridges = merged_into[part[spanning_edges(summary.mean)[0]]]
+        bridges = merged_into[part[spanning_edges(entries.mean)[0]]]
         for bridge in bridges[bridges[:, 0] != bridges[:, 1]]:
             a, b = merged_into[bridge].tolist()
             if a != b:
@@ -167,8 +169,8 @@ def _undo(merges: list[_Merge], counted: Ints, k: int) -> Ints:
     return labels
 
 
-def _is_sparse(summary: Entries, labels: Ints, spacing: Floats) -> Flags:
+def _is_sparse(entries: Entries, labels: Ints, spacing: Floats) -> Flags:
     """Entries whose rows lie much farther apart than is usual in their cluster."""
-    apart = spacing / summary.n ** (1 / max(summary.mean.shape[1], 2))
-    usual = np.bincount(labels, summary.n * np.sqrt(apart)) / np.bincount(labels, summary.n)
+    apart = spacing / entries.n ** (1 / max(entries.mean.shape[1], 2))
+    usual = np.bincount(labels, entries.n * np.sqrt(apart)) / np.bincount(labels, entries.n)
     return apart > _NOISE_SPACINGS * usual[labels] ** 2

@@ -48,9 +48,9 @@ class _Clusters(NamedTuple):
 
 
 class Growth:
-    def __init__(self, summary: Entries) -> None:
-        count, width = summary.mean.shape
-        means = np.array(summary.mean, np.float64, order="C")
+    def __init__(self, entries: Entries) -> None:
+        count, width = entries.mean.shape
+        means = np.array(entries.mean, np.float64, order="C")
         neighbour, bound = nearest(means, means, skip=np.arange(count))
         self.live = count
         self.pairs = np.empty((count - 1, 2), np.int64)
@@ -58,7 +58,7 @@ class Growth:
         self._clusters = _Clusters(
             name=np.arange(count),
             columns=as_columns(means),
-            weight=summary.n.astype(np.float64),
+            weight=entries.n.astype(np.float64),
             extent=np.zeros(count),
             neighbour=neighbour,
             bound=bound,

@@ -13,7 +13,7 @@ from birchdb.methods.registry import check_cluster_count, find_method
 from birchdb.methods.shared.choose_k import choose_k, require_distinct
 from birchdb.methods.shared.disjoint_sets import find_root
 from birchdb.methods.shared.inliers import outliers_for
-from birchdb.methods.shared.shapes import choose_k_by_gap, partition_by_entries
+from birchdb.methods.shared.shapes import choose_k_by_gap, clustering_by_entries
 
 _SCRAP_SHARE = 0.002  # Of the weight.
 
@@ -37,10 +37,10 @@ def _number_merges(pairs: Ints, parent: Ints, linkage: Floats) -> None:
         linkage[step, 0], linkage[step, 1], linkage[step, 3] = min(a, b), max(a, b), size
 
 
-def cut(method_name: str, summary: Entries, linkage: Floats, request: Request) -> Clustering:
+def cut(method_name: str, entries: Entries, linkage: Floats, request: Request) -> Clustering:
     """The clusters at the request's k or distance, or at the best k."""
     find_method(method_name).validate(request.k, request.distance_threshold, request.k_range)
-    count = len(summary)
+    count = len(entries)
     linkage = np.array(linkage, np.float64, order="C").reshape(-1, 4)
     joined_at = np.full(2 * count - 1, -1.0)
     if len(linkage) != count - 1 or not _read_merges(linkage, joined_at):
@@ -52,30 +52,30 @@ def cut(method_name: str, summary: Entries, linkage: Floats, request: Request) -
     scores: dict[int, float] = {}
     if request.k is not None:
         k = request.k
-        require_distinct(summary, k)
+        require_distinct(entries, k)
     elif request.distance_threshold is not None:
         k = count - int(np.searchsorted(heights, request.distance_threshold, "right"))
         check_cluster_count(k, request.distance_threshold)
     elif method_name == "single":
         k, scores = choose_k_by_gap(
-            summary, heights, lambda k: labels_at(linkage, k), request.k_range
+            entries, heights, lambda k: labels_at(linkage, k), request.k_range
         )
     else:
-        k, scores = _choose_k(summary, linkage, request)
+        k, scores = _choose_k(entries, linkage, request)
     spacing = joined_at[:count]
     if method_name == "ward":  # Its heights grow with the weights.
-        spacing = spacing / np.sqrt(summary.n)
-    partition = partition_by_entries(summary, labels_at(linkage, k), spacing)
-    return replace(partition, linkage=linkage, k_scores=scores)
+        spacing = spacing / np.sqrt(entries.n)
+    clustering = clustering_by_entries(entries, labels_at(linkage, k), spacing)
+    return replace(clustering, linkage=linkage, k_scores=scores)
 
 
-def _choose_k(summary: Entries, linkage: Floats, request: Request) -> tuple[int, dict[int, float]]:
+def _choose_k(entries: Entries, linkage: Floats, request: Request) -> tuple[int, dict[int, float]]:
     """Outliers are not scored, or a few far rows against all the others would always win."""
-    kept = ~outliers_for(summary, request)
-    inliers = summary[kept]
+    kept = ~outliers_for(entries, request)
+    inliers = entries[kept]
     if request.k_range:
         return choose_k(inliers, lambda k: labels_at(linkage, k)[kept], request.k_range)
-    cuts = weighty_cuts(linkage, summary.n * kept)
+    cuts = weighty_cuts(linkage, entries.n * kept)
     best, scores = choose_k(inliers, lambda groups: labels_at(linkage, cuts[groups])[kept], None)
     by_cut = {cuts[groups]: scores[groups] for groups in sorted(scores, key=scores.__getitem__)}
     return cuts[best], dict(sorted(by_cut.items()))

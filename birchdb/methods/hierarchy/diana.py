@@ -44,13 +44,13 @@ class _Entries(NamedTuple):
     spare: Ints
 
 
-def cluster(summary: Entries, request: Request) -> Clustering:
-    count, width = summary.mean.shape
+def cluster(entries: Entries, request: Request) -> Clustering:
+    count, width = entries.mean.shape
     narrow = width <= MAX_MATRIX_FREE_FEATURES
-    entries = _Entries(
-        points=np.array(summary.mean, np.float64, order="C"),
-        matrix=np.empty((0, 0)) if narrow else distance_matrix(summary.mean),
-        weights=summary.n / min(summary.n.min(), 1.0),  # So that each is at least one point.
+    arrays = _Entries(
+        points=np.array(entries.mean, np.float64, order="C"),
+        matrix=np.empty((0, 0)) if narrow else distance_matrix(entries.mean),
+        weights=entries.n / min(entries.n.min(), 1.0),  # So that each is at least one point.
         reach=np.full(count, np.inf),
         members=np.arange(count),
         columns=np.empty((width * narrow, count)),
@@ -63,10 +63,10 @@ def cluster(summary: Entries, request: Request) -> Clustering:
         spare=np.empty(count, np.int64),
     )
     pairs, diameters = np.empty((count - 1, 2), np.int64), np.empty(count - 1)
-    _split_all(entries, np.empty((count, 2), np.int64), np.empty(count), pairs, diameters)
+    _split_all(arrays, np.empty((count, 2), np.int64), np.empty(count), pairs, diameters)
     # No cluster is wider than its parent, which was split before it.
     order = np.argsort(-diameters, kind="stable")[::-1]
-    return cut("diana", summary, linkage_matrix(pairs[order], diameters[order]), request)
+    return cut("diana", entries, linkage_matrix(pairs[order], diameters[order]), request)
 
 
 @subroutine(_nrt=False)

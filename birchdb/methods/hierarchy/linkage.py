@@ -8,11 +8,11 @@ from birchdb.methods.hierarchy.spanning import spanning_edges
 from birchdb.methods.interface import Clustering, Entries, Request
 
 
-def cluster(name: str, summary: Entries, request: Request) -> Clustering:
+def cluster(name: str, entries: Entries, request: Request) -> Clustering:
     if name == "single":
-        pairs, heights = spanning_edges(summary.mean)
+        pairs, heights = spanning_edges(entries.mean)
     else:
-        pairs, heights = closest_pairs(name, summary)
+        pairs, heights = closest_pairs(name, entries)
     if name != "centroid":  # In the others, only rounding can put a merge below the one before.
         np.maximum.accumulate(heights, out=heights)
-    return cut(name, summary, linkage_matrix(pairs, heights), request)
+    return cut(name, entries, linkage_matrix(pairs, heights), request)

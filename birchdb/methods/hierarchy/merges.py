@@ -25,20 +25,20 @@ COMPLETE, AVERAGE, CENTROID, WARD = range(4)
 _RULES = {"complete": COMPLETE, "average": AVERAGE, "centroid": CENTROID, "ward": WARD}
 
 
-def closest_pairs(name: str, summary: Entries) -> tuple[Ints, Floats]:
+def closest_pairs(name: str, entries: Entries) -> tuple[Ints, Floats]:
     """For each merge in turn, an entry from either side, and the height."""
     rule = _RULES[name]
-    count, width = summary.mean.shape
-    weight = summary.n.astype(np.float64)
+    count, width = entries.mean.shape
+    weight = entries.n.astype(np.float64)
     pairs, heights = np.empty((count - 1, 2), np.int64), np.empty(count - 1)
     slots, values = np.empty((5, count), np.int64), np.empty((5, count))
     if rule < CENTROID or width > MAX_MATRIX_FREE_FEATURES:
-        radii = summary.ssd / summary.n if rule == AVERAGE else None
-        matrix = distance_matrix(summary.mean, radii, squared=rule >= CENTROID)
+        radii = entries.ssd / entries.n if rule == AVERAGE else None
+        matrix = distance_matrix(entries.mean, radii, squared=rule >= CENTROID)
         _merge_in_matrix(rule, matrix, weight, slots, values, pairs, heights)
         return pairs, heights
     merge = _merge_along_chains if rule == WARD else _merge_centres
-    merge(as_columns(summary.mean), np.empty(width), weight, slots, values, pairs, heights)
+    merge(as_columns(entries.mean), np.empty(width), weight, slots, values, pairs, heights)
     order = np.argsort(heights, kind="stable") if rule == WARD else slice(None)
     return pairs[order], heights[order]
 

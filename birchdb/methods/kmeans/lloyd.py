@@ -21,7 +21,7 @@ from birchdb.methods.shared.nearest import kernel_input, search, squared_distanc
 class Solution:
     """Entries in clusters. Between calls no cluster is empty, and each centre is its mean."""
 
-    summary: Entries
+    entries: Entries
     centers: Floats
     labels: Ints
     squared: Floats  # From each entry's mean to its centre.
@@ -29,14 +29,14 @@ class Solution:
     rows_searched: int = 0
 
     @classmethod
-    def around(cls, summary: Entries, centers: Floats) -> Solution:
+    def around(cls, entries: Entries, centers: Floats) -> Solution:
         """Each entry with its nearest centre. There must be as many entries as centres."""
-        summary = Entries(
-            kernel_input(summary.n, np.float64), kernel_input(summary.mean, np.float64), summary.ssd
+        entries = Entries(
+            kernel_input(entries.n, np.float64), kernel_input(entries.mean, np.float64), entries.ssd
         )
-        found = search(summary.mean, centers)
+        found = search(entries.mean, centers)
         clearance = np.sqrt(found.runner_up)
-        solution = cls(summary, np.array(centers, order="C"), *found[:2], clearance)
+        solution = cls(entries, np.array(centers, order="C"), *found[:2], clearance)
         solution.recenter(np.ones(len(centers), bool))
         return solution
 
@@ -46,16 +46,16 @@ class Solution:
 
     @property
     def sizes(self) -> Floats:
-        return np.bincount(self.labels, self.summary.n, self.k).astype(np.float64, copy=False)
+        return np.bincount(self.labels, self.entries.n, self.k).astype(np.float64, copy=False)
 
     @property
     def error(self) -> float:
         """The squared error of the rows behind the entries."""
-        return float((self.summary.n * self.squared).sum() + self.summary.ssd.sum())
+        return float((self.entries.n * self.squared).sum() + self.entries.ssd.sum())
 
     def copy(self) -> Solution:
         centers, labels = self.centers.copy(), self.labels.copy()
-        return Solution(self.summary, centers, labels, self.squared.copy(), self.clearance.copy())
+        return Solution(self.entries, centers, labels, self.squared.copy(), self.clearance.copy())
 
     def settle(self, tolerance: float, steps: int) -> Solution:
         """Iterate until a step gains no more than `tolerance` of a mean cluster's error."""
@@ -64,7 +64,7 @@ class Solution:
             rows = np.flatnonzero(self.clearance * self.clearance <= self.squared)
             if not len(rows):
                 break
-            found = search(self.summary.mean, self.centers, rows=rows)
+            found = search(self.entries.mean, self.centers, rows=rows)
             self.rows_searched += len(rows)
             self.squared[rows] = found.squared
             self.clearance[rows] = np.sqrt(found.runner_up)
@@ -83,7 +83,7 @@ class Solution:
         It allows for how an entry pulls both centres, which Lloyd's step overlooks. That matters
         when entries are heavy or dimensions are many.
         """
-        weights, allowed = self.summary.n, products // self.centers.size
+        weights, allowed = self.entries.n, products // self.centers.size
         while allowed > 0:
             sizes = self.sizes
             own, least = sizes[self.labels], sizes.min()
@@ -92,7 +92,7 @@ class Solution:
             rows = np.flatnonzero(leaving > joining)[:allowed]
             allowed -= len(rows) + len(weights) // self.k
             labels = self.labels.copy()
-            _transfer(self.summary.mean, weights, rows, labels, self.centers.copy(), sizes)
+            _transfer(self.entries.mean, weights, rows, labels, self.centers.copy(), sizes)
             rows = np.flatnonzero(labels != self.labels)
             if not len(rows):
                 break
@@ -111,8 +111,8 @@ class Solution:
     def recenter(self, changed: Flags) -> None:
         """Move the centres of the changed clusters to their means."""
         while not _recenter(
-            self.summary.mean,
-            self.summary.n,
+            self.entries.mean,
+            self.entries.n,
             self.labels,
             changed,
             self.centers,
@@ -126,13 +126,13 @@ class Solution:
     def _fill_empty_clusters(self, changed: Flags) -> None:
         """Give each the worst-placed entry that its own cluster can spare."""
         members = np.bincount(self.labels, minlength=self.k)
-        donors = iter(np.argsort(-self.summary.n * self.squared, kind="stable"))
+        donors = iter(np.argsort(-self.entries.n * self.squared, kind="stable"))
         for cluster in np.flatnonzero(members == 0):
             row = next(row for row in donors if members[self.labels[row]] > 1)
             members[self.labels[row]] -= 1
             changed[self.labels[row]] = changed[cluster] = True
             self.labels[row] = cluster
-            self.centers[cluster] = self.summary.mean[row]
+            self.centers[cluster] = self.entries.mean[row]
         self.clearance[:] = 0
 
 

@@ -11,48 +11,48 @@ from birchdb.methods.kmeans.lloyd import Solution
 from birchdb.methods.kmeans.search import best_from, improve, is_worth_changing, resume, start
 from birchdb.methods.shared.choose_k import choose_k, count_distinct, require_distinct
 from birchdb.methods.shared.nearest import nearest
-from birchdb.methods.shared.outliers import build_partition, few_rows, find_outliers, trim
+from birchdb.methods.shared.outliers import build_clustering, few_rows, find_outliers, trim
 from birchdb.methods.shared.sums import merge_entries
 
 _MAX_ARRIVALS = 5
 
 
-def cluster(summary: Entries, request: Request) -> Clustering:
+def cluster(entries: Entries, request: Request) -> Clustering:
     random = np.random.default_rng(request.seed)
     warm = request.warm_centers
     if warm is not None and not len(warm):
         warm = None
-    k, scores = (request.k, {}) if request.k is not None else _choose(summary, request, warm)
-    require_distinct(summary, k)
-    is_outlier, rough = trim(summary, k, random)
+    k, scores = (request.k, {}) if request.k is not None else _choose(entries, request, warm)
+    require_distinct(entries, k)
+    is_outlier, rough = trim(entries, k, random)
     solution = best_from(rough, random)
     if warm is not None:
-        kept = improve(resume(solution.summary, warm, k, random), random, reluctant=True)
+        kept = improve(resume(solution.entries, warm, k, random), random, reluctant=True)
         if not is_worth_changing(kept, solution):
             solution = kept
     centers, labels = _heaviest_first(solution)
-    partition = build_partition(summary, is_outlier, labels, centers, np.arange(k))
-    partition.k_scores.update(scores)
-    return partition
+    clustering = build_clustering(entries, is_outlier, labels, centers, np.arange(k))
+    clustering.k_scores.update(scores)
+    return clustering
 
 
 def _heaviest_first(solution: Solution) -> tuple[Floats, Ints]:
     """The centres and labels. An entry gets the label that `predict` would give its mean."""
     order = np.argsort(-solution.sizes, kind="stable")
     centers = solution.centers[order]
-    labels = nearest(solution.summary.mean, centers)[0]
+    labels = nearest(solution.entries.mean, centers)[0]
     if np.bincount(labels, minlength=solution.k).all():
         return centers, labels
     return centers, np.argsort(order)[solution.labels]
 
 
 def _choose(
-    summary: Entries, request: Request, warm: Floats | None
+    entries: Entries, request: Request, warm: Floats | None
 ) -> tuple[int, dict[int, float]]:
     low = request.k_range[0] if request.k_range else 1
-    inliers = summary[~find_outliers(summary, None)]
+    inliers = entries[~find_outliers(entries, None)]
     if count_distinct(inliers, low) < low:
-        inliers = summary
+        inliers = entries
 
     def labels_for(k: int) -> Ints:
         return start(inliers, k, np.random.default_rng([request.seed, k])).labels
@@ -64,16 +64,16 @@ def _choose(
     return choose_k(inliers, labels_for, request.k_range, len(warm), arrivals)
 
 
-def _count_arrivals(summary: Entries, warm: Floats, random: Generator) -> int:
+def _count_arrivals(entries: Entries, warm: Floats, random: Generator) -> int:
     """How many groups are new: each stands apart, and the old centres show no trace of it."""
     old = len(warm)
-    for k in range(count_distinct(summary, old + _MAX_ARRIVALS), old, -1):
-        solution = resume(summary, warm, k, random)
-        clusters = merge_entries(summary, solution.labels, k)
+    for k in range(count_distinct(entries, old + _MAX_ARRIVALS), old, -1):
+        solution = resume(entries, warm, k, random)
+        clusters = merge_entries(entries, solution.labels, k)
         radii = np.sqrt(clusters.ssd / clusters.n)
         neighbors, gaps = nearest(clusters.mean[old:], clusters.mean, skip=np.arange(old, k))
         apart = gaps > 2 * radii[old:] + radii[neighbors] / 2
-        real = clusters.n[old:] > few_rows(summary, k)
+        real = clusters.n[old:] > few_rows(entries, k)
         # Had a group been there before, it would have pulled its centre a known way towards it.
         hosts = nearest(clusters.mean[old:], warm)[0]
         away = clusters.mean[old:] - clusters.mean[hosts]

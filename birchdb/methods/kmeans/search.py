@@ -37,32 +37,32 @@ _PRICE = 0.6
 _CLEAR_GAIN = 0.1
 
 
-def start(summary: Entries, k: int, random: Generator) -> Solution:
+def start(entries: Entries, k: int, random: Generator) -> Solution:
     """A solution that is usually close to the best: too many small cells, merged down to k."""
     wanted = _CANDIDATES_PER_CENTER * k + 16
-    rows = draw(summary.n, -(-wanted // _SEEDING_ROUNDS), random)
-    cells, squared, _ = search(summary.mean, summary.mean[rows], runner_up=False)
+    rows = draw(entries.n, -(-wanted // _SEEDING_ROUNDS), random)
+    cells, squared, _ = search(entries.mean, entries.mean[rows], runner_up=False)
     count = len(rows)
     while count < wanted and squared.any():
-        rows = draw(summary.n * squared, len(rows), random)
-        found = search(summary.mean, summary.mean[rows], runner_up=False)
+        rows = draw(entries.n * squared, len(rows), random)
+        found = search(entries.mean, entries.mean[rows], runner_up=False)
         closer = found.squared < squared
         cells[closer], squared[closer] = count + found.prototype[closer], found.squared[closer]
         count += len(rows)
-    merged = merge_entries(summary, cells, count)
+    merged = merge_entries(entries, cells, count)
     merged = merged[merged.n > 0]
     centers = _merge_cheapest(merged.n, merged.mean, k)[1]
     # Entries too close to tell apart leave too few cells; the spare centres are then rehomed.
-    return Solution.around(summary, centers[np.arange(k) % len(centers)]).settle(_ROUGH, 8)
+    return Solution.around(entries, centers[np.arange(k) % len(centers)]).settle(_ROUGH, 8)
 
 
 def best_from(first: Solution, random: Generator) -> Solution:
     """The best solution that a local search finds, from this start and, where cheap, others."""
-    summary, k = first.summary, first.k
+    entries, k = first.entries, first.k
     best = _polish(improve(first, random))
     # Among many clusters, good and bad luck average out.
     for _ in range(min(_RESTARTS, 40 // k, _RESTART_WORK // _pass_cost(first))):
-        other = _polish(improve(start(summary, k, random), random))
+        other = _polish(improve(start(entries, k, random), random))
         agreed = abs(other.error - best.error) <= 1e-5 * best.error
         best = min(best, other, key=lambda solution: solution.error)
         if agreed:
@@ -76,23 +76,23 @@ def _polish(solution: Solution) -> Solution:
 
 def _pass_cost(solution: Solution) -> int:
     """About how many multiplications it takes to give every entry its nearest centre."""
-    return len(solution.summary) * (solution.k + 48) * (solution.centers.shape[1] + 8)
+    return len(solution.entries) * (solution.k + 48) * (solution.centers.shape[1] + 8)
 
 
-def resume(summary: Entries, centers: Floats, k: int, random: Generator) -> Solution:
+def resume(entries: Entries, centers: Floats, k: int, random: Generator) -> Solution:
     """The solution nearest to earlier centres, with some added or merged to make k."""
-    owners, squared, _ = search(summary.mean, centers, runner_up=False)
+    owners, squared, _ = search(entries.mean, centers, runner_up=False)
     centers = centers[np.unique(owners)]
     while len(centers) < k:
         count = -(-(k - len(centers)) // _GROWTH_STEPS)
         best_rows, best_squared = np.zeros(count, np.int64), squared
         for _ in range(_GROWTH_TRIALS if squared.any() else 0):
-            rows = draw(summary.n * squared, count, random)
-            trial = np.minimum(squared, search(summary.mean, summary.mean[rows]).squared)
-            if (summary.n * (best_squared - trial)).sum() > 0:
+            rows = draw(entries.n * squared, count, random)
+            trial = np.minimum(squared, search(entries.mean, entries.mean[rows]).squared)
+            if (entries.n * (best_squared - trial)).sum() > 0:
                 best_rows, best_squared = rows, trial
-        centers, squared = np.concatenate([centers, summary.mean[best_rows]]), best_squared
-    solution = Solution.around(summary, centers)
+        centers, squared = np.concatenate([centers, entries.mean[best_rows]]), best_squared
+    solution = Solution.around(entries, centers)
     if solution.k > k:
         _shrink(solution, k)
     settled = solution.copy().settle(_FINE, 30)
@@ -101,16 +101,16 @@ def resume(summary: Entries, centers: Floats, k: int, random: Generator) -> Solu
 
 def improve(solution: Solution, random: Generator, reluctant: bool = False) -> Solution:
     """Split and merge clusters while that lowers the error; if `reluctant`, only clearly."""
-    k, entries = solution.k, len(solution.summary)
-    depth = min(max(k // 3, 4), k, entries - k) if k > 1 else 0
+    k, count = solution.k, len(solution.entries)
+    depth = min(max(k // 3, 4), k, count - k) if k > 1 else 0
     passes = _WORK // _pass_cost(solution)
-    budget, failures = max(passes, _MIN_PASSES) * entries, 0
+    budget, failures = max(passes, _MIN_PASSES) * count, 0
     while depth and budget > 0 and failures < _PATIENCE:
         trial = solution.copy()
         _split(trial, depth, random)
         _shrink(trial.settle(_FINE, 8), k)
         trial.settle(_FINE, 16)
-        budget -= trial.rows_searched + entries
+        budget -= trial.rows_searched + count
         before = solution.error
         if is_worth_changing(solution, trial) if reluctant else trial.error < before:
             solution = trial
@@ -126,7 +126,7 @@ def is_worth_changing(holder: Solution, challenger: Solution) -> bool:
     pairs, pair_of = np.unique(
         holder.labels * challenger.k + challenger.labels, return_inverse=True
     )
-    shared = np.bincount(pair_of, holder.summary.n)
+    shared = np.bincount(pair_of, holder.entries.n)
     staying = []
     for clusters in np.divmod(pairs, challenger.k):
         greatest = np.zeros(clusters.max() + 1)
@@ -148,8 +148,8 @@ def _shrink(solution: Solution, k: int) -> None:
 
 def _split(solution: Solution, count: int, random: Generator) -> None:
     """Cut up to `count` clusters of great error in two, each across a far member's direction."""
-    means, labels, k = solution.summary.mean, solution.labels, solution.k
-    costs = solution.summary.n * solution.squared
+    means, labels, k = solution.entries.mean, solution.labels, solution.k
+    costs = solution.entries.n * solution.squared
     errors = np.bincount(labels, costs, k)
     chosen = np.argsort(-errors * random.random(k))[:count]
     parents: list[int] = []

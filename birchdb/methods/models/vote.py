@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import chain, count
 from typing import Any, Self
@@ -12,7 +12,8 @@ import orjson
 
 from birchdb.arrays import Floats, Ints
 from birchdb.methods.models.interface import Fitting, Labels, ModelRows
-from birchdb.methods.rock.method import Itemsets, assign
+from birchdb.methods.rock.assign import assign
+from birchdb.methods.rock.items import Itemsets
 
 Rows = Sequence[Sequence[Any]]  # A cell is text, None, or the items of a basket.
 Codes = dict[int, dict[str | None, int]]  # By column.
@@ -68,6 +69,9 @@ class SampleVote:
         ids, distances, is_outlier = assign(rows, sample, self.weights, self.cluster_ids, *rule)
         chosen = np.array(copy_of, np.int64)
         return Labels(ids[chosen], distances[chosen], is_outlier[chosen])
+
+    def as_model(self, cluster_ids: Ints, origin: Floats, factors: Floats) -> Self:
+        return replace(self, cluster_ids=cluster_ids[self.cluster_ids])
 
     def to_rows(self) -> ModelRows:
         pairs = zip(self.weights.tolist(), self.rows, strict=True)

@@ -12,7 +12,7 @@ from birchdb.arrays import Flags, Floats, Ints
 from birchdb.compiled.jit import kernel, subroutine
 from birchdb.compiled.threads import map_ranges
 from birchdb.errors import InvalidValueError
-from birchdb.methods.rock.assign import assign
+from birchdb.methods.registry import MAX_ROCK_ROWS
 from birchdb.methods.rock.items import (
     Itemsets,
     Lookup,
@@ -23,10 +23,6 @@ from birchdb.methods.rock.items import (
     link_exponent,
     measure_similarity,
 )
-
-__all__ = ["MAX_SAMPLE", "Itemsets", "assign", "rock"]
-
-MAX_SAMPLE = 20_000  # The links take 2 bytes times the square of the distinct rows: 800 MB.
 
 _WEIGHT_CLASSES = 256
 _MOST_CUTS = 50  # How many of the last merges may be undone when k is not given.
@@ -47,9 +43,9 @@ def rock(
     than that, and swallow the rest, so `by_degree` expects them from each group's own links.
     """
     exponent = 1 + 2 * max(link_exponent(theta), 1e-6)
-    if len(sample) > MAX_SAMPLE:
+    if len(sample) > MAX_ROCK_ROWS:
         raise InvalidValueError(
-            f"rock takes a sample of up to {MAX_SAMPLE:,} rows, not {len(sample):,}"
+            f"rock takes a sample of up to {MAX_ROCK_ROWS:,} rows, not {len(sample):,}"
         )
     firsts, copy_of = _distinct(sample)
     weights = np.bincount(copy_of, checked_weights(sample, weights)).astype(np.float64)

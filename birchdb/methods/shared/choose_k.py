@@ -17,21 +17,21 @@ _JITTER = 0.015  # How far the silhouette wanders on data without clusters.
 _SHAPELESS = 0.7  # About its greatest value there, reached on a line.
 
 
-def count_distinct(summary: Entries, enough: int) -> int:
+def count_distinct(entries: Entries, enough: int) -> int:
     """How many different centres the entries have, counting no further than `enough`."""
     seen: set[bytes] = set()
-    for mean in summary.mean:
+    for mean in entries.mean:
         if len(seen) >= enough:
             break
         seen.add((mean + 0.0).tobytes())  # The addition makes -0.0 equal 0.0.
     return len(seen)
 
 
-def require_distinct(summary: Entries, k: int) -> None:
-    distinct = count_distinct(summary, k)
+def require_distinct(entries: Entries, k: int) -> None:
+    distinct = count_distinct(entries, k)
     if distinct >= k:
         return
-    if summary.ssd.any():
+    if entries.ssd.any():
         raise InvalidValueError(
             f"cannot make {k} clusters from {distinct} distinct leaf entries; ask for fewer, "
             "or build the tree with a lower threshold or a higher max_entries"
@@ -43,7 +43,7 @@ def require_distinct(summary: Entries, k: int) -> None:
 
 
 def choose_k(
-    summary: Entries,
+    entries: Entries,
     labels_for: Callable[[int], Ints],
     k_range: tuple[int, int] | None,
     previous: int = 0,
@@ -56,11 +56,11 @@ def choose_k(
     have appeared since, each gets a cluster, and none is taken from the old data.
     """
     low, high = k_range or (2, MAX_CLUSTERS)
-    require_distinct(summary, k_range[0] if k_range else 1)
-    distinct = count_distinct(summary, 2 * high)
+    require_distinct(entries, k_range[0] if k_range else 1)
+    distinct = count_distinct(entries, 2 * high)
     if min(distinct, high) == 1:
         return 1, {1: 0.0}
-    curve = _Curve(summary, labels_for, distinct)
+    curve = _Curve(entries, labels_for, distinct)
     if k_range:
         high = min(high, distinct)
         curve.add(range(low, high + 1) if high - low < _TRY_ALL else [*_ladder(low, high), high])
@@ -83,15 +83,15 @@ def choose_k(
 class _Curve:
     """The silhouette at each k that has been tried."""
 
-    def __init__(self, summary: Entries, labels_for: Callable[[int], Ints], distinct: int) -> None:
-        self.summary, self.labels_for, self.distinct = summary, labels_for, distinct
+    def __init__(self, entries: Entries, labels_for: Callable[[int], Ints], distinct: int) -> None:
+        self.entries, self.labels_for, self.distinct = entries, labels_for, distinct
         self.silhouettes: dict[int, float] = {}
         self.alone: dict[int, float] = {}
 
     def add(self, ks: Iterable[int]) -> None:
         for k in ks:
             if k not in self.silhouettes:
-                self.silhouettes[k], self.alone[k] = silhouette(self.summary, self.labels_for(k))
+                self.silhouettes[k], self.alone[k] = silhouette(self.entries, self.labels_for(k))
 
     def score(self, k: int) -> float:
         """The silhouette, which fades as k grows, plus its fall past a peak, which gains.
@@ -127,7 +127,7 @@ def _ladder(low: int, high: int) -> list[int]:
 def _climb(curve: _Curve) -> int:
     """Try an open range: to 128 always, and on while the silhouette rises. Returns the top."""
     # Among rows that were never merged, a cluster for each value only shows that values repeat.
-    one_each = curve.distinct <= _TRY_ALL or curve.summary.ssd.any()
+    one_each = curve.distinct <= _TRY_ALL or curve.entries.ssd.any()
     top = min(curve.distinct if one_each else curve.distinct // 3, MAX_CLUSTERS)
     rungs = sorted({*_ladder(2, top), top})
     for place, k in enumerate(rungs):

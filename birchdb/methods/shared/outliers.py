@@ -29,58 +29,58 @@ _ROUNDS = 6
 _DENSITY_PROBES = 1024
 
 
-def find_outliers(summary: Entries, k: int | None) -> Flags:
+def find_outliers(entries: Entries, k: int | None) -> Flags:
     """The entries to leave out of a search for k clusters. At least k distinct ones remain.
 
     Data with nothing far out has none, which is quick to see.
     """
-    offsets = summary.mean - np.einsum("i,ij->j", summary.n / summary.n.sum(), summary.mean)
+    offsets = entries.mean - np.einsum("i,ij->j", entries.n / entries.n.sum(), entries.mean)
     distances = np.sqrt(np.einsum("ij,ij->i", offsets, offsets))
-    if distances.max() * summary.n.sum() <= _FAR_OUT * (summary.n * distances).sum():
-        return np.zeros(len(summary), bool)
-    k = count_distinct(summary, k or min(10, 1 + len(summary) // 20))
-    return trim(summary, k, np.random.default_rng(0))[0]
+    if distances.max() * entries.n.sum() <= _FAR_OUT * (entries.n * distances).sum():
+        return np.zeros(len(entries), bool)
+    k = count_distinct(entries, k or min(10, 1 + len(entries) // 20))
+    return trim(entries, k, np.random.default_rng(0))[0]
 
 
-def trim(summary: Entries, k: int, random: Generator) -> tuple[Flags, Solution]:
+def trim(entries: Entries, k: int, random: Generator) -> tuple[Flags, Solution]:
     """The outliers, also those between clusters, and a rough k-means solution for the rest."""
-    whole = start(summary, k, random)
-    few = few_rows(summary, k)
-    removed, core = np.zeros(len(summary), bool), whole
+    whole = start(entries, k, random)
+    few = few_rows(entries, k)
+    removed, core = np.zeros(len(entries), bool), whole
     for peel in (_peel_strays, _peel_noise):
         leaving, core = peel(core, few, random)
         removed[~removed] = leaving
 
     # Noise widens the first fences, so after much of it they are drawn a second time.
     for _ in range(2):
-        far = _beyond_fences(summary, core, few)
-        if not far.any() or not _can_spare(summary, far, k):
-            return np.zeros(len(summary), bool), whole
-        newly_far = summary.n[far & ~removed].sum()
+        far = _beyond_fences(entries, core, few)
+        if not far.any() or not _can_spare(entries, far, k):
+            return np.zeros(len(entries), bool), whole
+        newly_far = entries.n[far & ~removed].sum()
         if (removed & ~far).any():
-            core = start(summary[~far], k, random)
+            core = start(entries[~far], k, random)
         elif newly_far:
-            core = Solution.around(summary[~far], core.centers)
-        if newly_far < summary.n.sum() / 100:
+            core = Solution.around(entries[~far], core.centers)
+        if newly_far < entries.n.sum() / 100:
             break
         removed, core = far, improve(core, random)
     return far, core
 
 
-def few_rows(summary: Entries, k: int) -> float:
+def few_rows(entries: Entries, k: int) -> float:
     """The greatest weight that is too little for a cluster of its own."""
-    return float(min(_FEW_ROWS * min(summary.n.max(), 1), _FEW_SHARE * summary.n.sum() / k))
+    return float(min(_FEW_ROWS * min(entries.n.max(), 1), _FEW_SHARE * entries.n.sum() / k))
 
 
-def build_partition(
-    summary: Entries, is_outlier: Flags, labels: Ints, prototypes: Floats, prototype_labels: Ints
+def build_clustering(
+    entries: Entries, is_outlier: Flags, labels: Ints, prototypes: Floats, prototype_labels: Ints
 ) -> Clustering:
     """Complete a clustering of the inliers, whose clusters are `labels`."""
-    inliers, every_label = summary, labels
+    inliers, every_label = entries, labels
     if is_outlier.any():
-        inliers, every_label = summary[~is_outlier], np.empty(len(summary), np.int64)
+        inliers, every_label = entries[~is_outlier], np.empty(len(entries), np.int64)
         every_label[~is_outlier] = labels
-        every_label[is_outlier] = prototype_labels[nearest(summary.mean[is_outlier], prototypes)[0]]
+        every_label[is_outlier] = prototype_labels[nearest(entries.mean[is_outlier], prototypes)[0]]
     limits = row_limits(inliers, labels, prototypes, prototype_labels)
     return Clustering(every_label, is_outlier, Prototypes(prototypes, prototype_labels, limits))
 
@@ -89,10 +89,10 @@ class _Scales:
     """How far members lie from their centres, by quantiles, which outliers cannot inflate."""
 
     def __init__(self, solution: Solution) -> None:
-        summary = solution.summary
-        distances = np.sqrt(solution.squared + summary.ssd / summary.n)
+        entries = solution.entries
+        distances = np.sqrt(solution.squared + entries.ssd / entries.n)
         # A value that most rows repeat, as zero often is, says nothing of the others' spread.
-        weights = np.where(summary.ssd > 0, summary.n, np.minimum(summary.n, np.median(summary.n)))
+        weights = np.where(entries.ssd > 0, entries.n, np.minimum(entries.n, np.median(entries.n)))
         order = np.argsort(distances)
         distances, weights, labels = distances[order], weights[order], solution.labels[order]
         low, self.typical = _quantiles(distances, weights * (distances > 0), np.array([len(order)]))
@@ -115,39 +115,39 @@ def _fence(low: Floats, median: Floats) -> Floats:
     return np.maximum(median + 7 * (median - low), 3 * median)
 
 
-def _beyond_fences(summary: Entries, core: Solution, few: float) -> Flags:
-    if len(core.summary) == len(summary):
+def _beyond_fences(entries: Entries, core: Solution, few: float) -> Flags:
+    if len(core.entries) == len(entries):
         owners, distances = core.labels, np.sqrt(core.squared)
     else:
-        owners, distances = nearest(summary.mean, core.centers)
+        owners, distances = nearest(entries.mean, core.centers)
     fences = _Scales(core).fences[owners]
     far = distances > fences
     if far.any():
-        far[far] = ~_in_dense_group(summary[far], fences[far], few)
+        far[far] = ~_in_dense_group(entries[far], fences[far], few)
     return far
 
 
 def _peel_strays(whole: Solution, few: float, random: Generator) -> tuple[Flags, Solution]:
     """Take out a few very far rows that hold centres: those entries, and the rest's solution."""
-    summary, core = whole.summary, whole
-    removed = np.zeros(len(summary), bool)
+    entries, core = whole.entries, whole
+    removed = np.zeros(len(entries), bool)
     for _ in range(_ROUNDS):
         if core.sizes.min() > few:
             break
         proposed = removed.copy()
         proposed[~removed] = _are_strays(core, _Scales(core), few, fences=4)[core.labels]
-        if not summary.n[removed].sum() < summary.n[proposed].sum() <= 2 * few:
+        if not entries.n[removed].sum() < entries.n[proposed].sum() <= 2 * few:
             break
-        if not _can_spare(summary, proposed, whole.k):
+        if not _can_spare(entries, proposed, whole.k):
             break
-        removed, core = proposed, start(summary[~proposed], whole.k, random)
+        removed, core = proposed, start(entries[~proposed], whole.k, random)
     return removed, core
 
 
 def _peel_noise(whole: Solution, few: float, random: Generator) -> tuple[Flags, Solution]:
     """Take out thin clusters until none forms, and put them back unless they prove to be noise."""
-    summary, core = whole.summary, whole
-    removed = np.zeros(len(summary), bool)
+    entries, core = whole.entries, whole
+    removed = np.zeros(len(entries), bool)
     for _ in range(_ROUNDS):
         if core is whole and core.sizes.min() > max(few, core.sizes.max() / 4):
             break
@@ -162,20 +162,20 @@ def _peel_noise(whole: Solution, few: float, random: Generator) -> tuple[Flags, 
         beyond = core.squared > scales.fences[core.labels] ** 2
         proposed = removed.copy()
         proposed[~removed] = suspects[core.labels] | beyond
-        if not _can_spare(summary, proposed, whole.k):
+        if not _can_spare(entries, proposed, whole.k):
             break
-        removed, core = proposed, start(summary[~proposed], whole.k, random)
+        removed, core = proposed, start(entries[~proposed], whole.k, random)
         if not suspects.any():
             break
     if core is whole or _is_noise(whole, removed, core, random):
         return removed, core
-    return np.zeros(len(summary), bool), whole
+    return np.zeros(len(entries), bool), whole
 
 
-def _can_spare(summary: Entries, leaving: Flags, k: int) -> bool:
-    if summary.n[leaving].sum() > _MAX_SHARE * summary.n.sum():
+def _can_spare(entries: Entries, leaving: Flags, k: int) -> bool:
+    if entries.n[leaving].sum() > _MAX_SHARE * entries.n.sum():
         return False
-    return count_distinct(summary[~leaving], k) == k
+    return count_distinct(entries[~leaving], k) == k
 
 
 def _are_strays(solution: Solution, scales: _Scales, few: float, fences: float) -> Flags:
@@ -207,8 +207,8 @@ def _is_noise(whole: Solution, removed: Flags, core: Solution, random: Generator
 
     Noise lies far out on all sides of the data, or it took centres that real clusters needed.
     """
-    outside, inside = whole.summary[removed], core.summary
-    both = merge_entries(whole.summary, removed.astype(np.int64), 2)
+    outside, inside = whole.entries[removed], core.entries
+    both = merge_entries(whole.entries, removed.astype(np.int64), 2)
     radii = np.sqrt(both.ssd / both.n)
     if np.linalg.norm(both.mean[1] - both.mean[0]) > 4 * radii[1]:
         return False  # It keeps together, as one wide cluster does.

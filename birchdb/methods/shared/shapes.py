@@ -18,8 +18,8 @@ _LEAST_MEAN_WEIGHT = 4
 _GREATEST_JUMP = 30  # All gaps past this are equally clear, and the finer grouping wins.
 
 
-def partition_by_entries(
-    summary: Entries, labels: Ints, spacing: Floats, is_outlier: Flags | None = None
+def clustering_by_entries(
+    entries: Entries, labels: Ints, spacing: Floats, is_outlier: Flags | None = None
 ) -> Clustering:
     """Make every entry a prototype. `spacing` is about how far each is from its neighbours.
 
@@ -28,27 +28,27 @@ def partition_by_entries(
     """
     k = int(labels.max()) + 1
     members = labels
-    clusters = merge_entries(summary, labels, k)
+    clusters = merge_entries(entries, labels, k)
     if is_outlier is None:
         offsets = clusters.mean.take(labels, axis=0)
-        offsets -= summary.mean
+        offsets -= entries.mean
         fences = _FENCE_RADII**2 * clusters.ssd / clusters.n
         is_outlier = np.einsum("ij,ij->i", offsets, offsets) > fences[labels]
     if is_outlier.any():
         is_outlier = is_outlier & (np.bincount(labels, ~is_outlier) > 0)[labels]
         members = np.where(is_outlier, -1, labels)
-        clusters = merge_entries(summary, members, k)
+        clusters = merge_entries(entries, members, k)
     usual = np.bincount(members + 1, spacing)[1:] / np.bincount(members + 1)[1:]
     widest = _CLUSTER_RADII * np.sqrt(clusters.ssd / clusters.n)
     limits = np.minimum(_SPACINGS * np.maximum(spacing, usual[labels]), widest[labels])
     # The last term keeps a lone row, moved by rounding alone, in its own cluster.
-    limits += _ENTRY_RADII * np.sqrt(summary.ssd / summary.n) + 1e-6 * spacing
+    limits += _ENTRY_RADII * np.sqrt(entries.ssd / entries.n) + 1e-6 * spacing
     limits[is_outlier] = -1
-    return Clustering(labels, is_outlier, Prototypes(summary.mean, labels, limits))
+    return Clustering(labels, is_outlier, Prototypes(entries.mean, labels, limits))
 
 
 def choose_k_by_gap(
-    summary: Entries,
+    entries: Entries,
     heights: Floats,
     labels_for: Callable[[int], Ints],
     k_range: tuple[int, int] | None,
@@ -58,16 +58,16 @@ def choose_k_by_gap(
     A jump counts for less the more of the weight stays in one cluster, so that setting a few
     stray entries apart scores little.
     """
-    total = summary.n.sum()
-    most = max(total, len(summary)) // _LEAST_MEAN_WEIGHT
+    total = entries.n.sum()
+    most = max(total, len(entries)) // _LEAST_MEAN_WEIGHT
     low, high = k_range or (1, int(np.clip(most, 2, _MOST_CLUSTERS_TRIED)))
-    require_distinct(summary, low)
+    require_distinct(entries, low)
     falling = np.append(heights[::-1], 0.0)
     scores = {}
-    for k in range(low, max(low, min(count_distinct(summary, high), len(heights))) + 1):
+    for k in range(low, max(low, min(count_distinct(entries, high), len(heights))) + 1):
         scores[k] = 0.0
         if 1 < k <= len(falling) and falling[k - 2] > 0:
-            outside = 1 - np.bincount(labels_for(k), summary.n).max() / total
+            outside = 1 - np.bincount(labels_for(k), entries.n).max() / total
             drop = max(falling[k - 1] / falling[k - 2], 1 / _GREATEST_JUMP)
             scores[k] = float(-np.log(drop) * np.sqrt(max(outside, 0)))
     return max(scores, key=scores.__getitem__), scores

@@ -42,10 +42,10 @@ def sums_by_cluster(points: Points, weights: Floats | None, labels: Ints, k: int
     return Features.concatenate(parts).grouped(np.tile(np.arange(k), len(parts)), k)
 
 
-def merge_entries(summary: Entries, labels: Ints, k: int) -> Entries:
+def merge_entries(entries: Entries, labels: Ints, k: int) -> Entries:
     """One entry for each label from 0 to k - 1. Entries labelled -1 are left out."""
-    merged = sums_by_cluster(summary.mean, summary.n, labels, k)
-    within = np.bincount(labels + 1, summary.ssd, k + 1)[1:]
+    merged = sums_by_cluster(entries.mean, entries.n, labels, k)
+    within = np.bincount(labels + 1, entries.ssd, k + 1)[1:]
     return Entries(merged.n, merged.mean, merged.ssd.sum(axis=1) + within)
 
 
