@@ -11,8 +11,9 @@ from birchdb.handle.open_tree import OpenTree, tree_names
 from birchdb.handle.tree_options import settings_for
 from birchdb.options import Policy, TreeOptions, split_options
 from birchdb.results import Ingested, Maintained, Merged, Run
+from birchdb.store import migrate
 from birchdb.store.db.connection import DEFAULT_LOCK_TIMEOUT, Store, Target
-from birchdb.store.schema import migrate
+from birchdb.store.schema import version
 
 
 def connect(
@@ -65,6 +66,8 @@ class Database:
 
     def ingest(self, name: str, source: Any = None, **options: Any) -> Ingested:
         """`Tree.ingest`, creating the tree if it is missing and the source is sound."""
+        if options.get("dry_run"):
+            self._forbid_migration()
         return self._tree_or_new(name).ingest(source, **options)
 
     def merge(self, name: str, *others: Any) -> Merged:
@@ -94,13 +97,15 @@ class Database:
         from birchdb.verbs.maintain import maintain_all
 
         (given,) = split_options(policy, Policy)
+        if dry_run:
+            self._forbid_migration()
         return maintain_all(self._store, self._cache_mb, given, dry_run)
 
     def upgrade(self) -> str:
         """Migrate the schema to this release's format, and return that format's version."""
         tree_names(self._store)  # Refuses to create a file.
         migrate.upgrade(self._store)
-        return migrate.REVISIONS[-1]
+        return version.REVISIONS[-1]
 
     def close(self) -> None:
         self._store.close()
@@ -113,6 +118,10 @@ class Database:
 
     def __repr__(self) -> str:
         return f"<birchdb.Database {self._store.address}>"
+
+    def _forbid_migration(self) -> None:
+        """A dry run writes nothing, so it cannot start from an older format."""
+        version.require_latest(migrate.stored_revision(self._store), self._store.address)
 
     def _tree_or_new(self, name: str) -> Tree:
         return Tree(OpenTree.existing_or_new(self._store, name, self._cache_mb))

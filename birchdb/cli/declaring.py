@@ -121,6 +121,8 @@ def verb(app: click.Group, *takes: click.Parameter | type[Options]) -> Callable[
                 terminal.messages(quiet=quiet),
                 birchdb.connect(database, cache_mb=cache_mb, lock_timeout=lock_timeout) as db,
             ):
+                if values.get("dry_run"):
+                    db._forbid_migration()
                 function(Call(db, options, json), **values)
 
         parameters = [click.Argument(["database"]), *own, *grouped, *_GENERAL]

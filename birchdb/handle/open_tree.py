@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from birchdb import clock
 from birchdb.errors import ConflictError, InvalidValueError, NotFoundError
 from birchdb.handle.tree_options import require_agreement
-from birchdb.store import catalog
+from birchdb.store import catalog, migrate
 from birchdb.store.catalog import TreeRecord
 from birchdb.store.db.connection import Duty, Store
 from birchdb.store.db.lock_file import Turn
@@ -19,7 +19,6 @@ from birchdb.store.labels import LabelStore
 from birchdb.store.layout import Layout
 from birchdb.store.pages import page_reads
 from birchdb.store.runs import RunRecord, RunStore
-from birchdb.store.schema import migrate
 from birchdb.tree.settings import TreeSettings
 
 if TYPE_CHECKING:
@@ -149,7 +148,7 @@ class OpenTree:
     def find(
         cls, store: Store, name: str, cache_mb: float, *, bare: bool = False
     ) -> OpenTree | None:
-        if migrate.stored_revision(store) is None:
+        if not migrate.has_schema(store):
             return None
         with store.read() as tx:
             record = catalog.find_tree(tx, name, bare=bare)
@@ -263,7 +262,7 @@ class OpenTree:
 def tree_names(store: Store) -> list[str]:
     if not store.exists():
         raise NotFoundError(f"there is no database at {store.address}")
-    if migrate.stored_revision(store) is None:
+    if not migrate.has_schema(store):
         return []
     with store.read() as tx:
         return catalog.tree_names(tx)

@@ -51,13 +51,12 @@ class TableSource:
             position += len(rows)
 
     def _can_pack(self, selection: Selection) -> bool:
-        """A view may give its rows in another order when it is read again."""
         table, names = self.table, _numbers_of(selection)
         return (
             not (selection.categorical or self._baskets)
             and _FEWEST_TO_PACK <= len(names) <= packing.MOST_NUMBERS
             and all(table.columns[name].kind in ("integer", "number") for name in names)
-            and (table.tx.is_postgres or not table.is_view())
+            and table.can_pack()
         )
 
     def _packed_batches(self, selection: Selection) -> Iterator[Batch]:

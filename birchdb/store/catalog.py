@@ -9,19 +9,18 @@ from sqlalchemy import delete, insert, select, update
 from birchdb import clock
 from birchdb.errors import ConflictError, CorruptionError, InvalidValueError, NotFoundError
 from birchdb.limits import MAX_TREE_NAME_LENGTH
+from birchdb.store.db.dialects import dialect
 from birchdb.store.db.transaction import Transaction
 from birchdb.store.layout import Layout, sql_name
-from birchdb.store.schema import migrate, tables, tree_tables, views
+from birchdb.store.schema import tables, tree_tables, version, views
 from birchdb.store.schema.tables import trees
 from birchdb.tree.settings import TreeSettings
 
 _DICTIONARIES = ("options", "source", "policy", "merged", "sample")
-_CURRENT = f"""SELECT revision, (SELECT version_num FROM {migrate.VERSION_TABLE}), tree_id
+_CURRENT = f"""SELECT revision, (SELECT version_num FROM {version.TABLE}), tree_id
     FROM birchdb_trees WHERE tree_id = ? AND uid = ?"""
 # Locking the head too gives its latest version, where the statement has had to wait its turn.
-_CURRENT_LOCKED = f"""SELECT locked.*, (
-        SELECT version FROM birchdb_heads WHERE tree_id = locked.tree_id FOR UPDATE
-    ) FROM ({_CURRENT} FOR UPDATE) locked"""
+_HEAD = "SELECT version FROM birchdb_heads WHERE tree_id = locked.tree_id"
 
 
 @dataclass(frozen=True)
@@ -98,7 +97,9 @@ def find_tree(tx: Transaction, name: str, *, bare: bool = False) -> TreeRecord |
     """A `bare` record has only what identifies the tree."""
     if not (isinstance(name, str) and name.isprintable()):
         return None
-    return (_bare if bare else _select)(tx, trees.c.name == name)
+    found = _bare(tx, trees.c.name == name)
+    version.require_latest(tx.scalar(f"SELECT version_num FROM {version.TABLE}"), tx.address)
+    return found if bare or not found else _select(tx, trees.c.name == name)
 
 
 def tree_names(tx: Transaction) -> list[str]:
@@ -107,11 +108,11 @@ def tree_names(tx: Transaction) -> list[str]:
 
 def current(tx: Transaction, record: TreeRecord, *, lock: bool = False) -> TreeRecord:
     """The record as it now stands. `lock` takes the tree's writer lock on PostgreSQL."""
-    query = _CURRENT_LOCKED if lock and tx.is_postgres else _CURRENT
-    for revision, format_, _, *version in tx.sql(query, (record.tree_id, record.uid)).fetchall():
-        if version:
-            tx.hints["head version", record.tree_id] = version[0]
-        migrate.require_latest(format_)  # It may have been migrated since we connected.
+    query = dialect(tx).locking.format(query=_CURRENT, also=_HEAD) if lock else _CURRENT
+    for revision, format_, _, *head in tx.sql(query, (record.tree_id, record.uid)).fetchall():
+        if head:
+            tx.hints["head version", record.tree_id] = head[0]
+        version.require_latest(format_, tx.address)  # It may have been migrated since we connected.
         if revision == record.revision:
             return record
         if fresh := _select(tx, trees.c.tree_id == record.tree_id):
@@ -121,7 +122,7 @@ def current(tx: Transaction, record: TreeRecord, *, lock: bool = False) -> TreeR
 
 def lock_name(tx: Transaction, record: TreeRecord) -> None:
     """Keep two processes from creating the same tree at once."""
-    migrate.lock_in_schema(tx, f"tree {record.prefix}")
+    dialect(tx).lock(f"tree {record.prefix}")
 
 
 def add_tree(tx: Transaction, record: TreeRecord) -> TreeRecord:
@@ -156,7 +157,8 @@ def set_layout(
 ) -> TreeRecord:
     """Give a tree its columns, with the tables and views that follow from them."""
     tree_tables.create(tx, record.tree_id, layout)
-    views.create(tx, record.tree_id, record.prefix, record.uid, layout)
+    views.require_free_names(tx, record.prefix)
+    views.define(tx, record.tree_id, record.prefix, record.uid, layout)
     return amend(tx, record, layout=layout, settings=settings)
 
 

@@ -7,6 +7,7 @@ from sqlalchemy import JSON, Boolean, DateTime, Table, insert, select
 
 from birchdb import clock
 from birchdb.store.db import bulk
+from birchdb.store.db.dialects import dialect
 from birchdb.store.db.transaction import Transaction
 from birchdb.store.layout import Layout
 from birchdb.store.pages.page_reads import copy_pages
@@ -70,7 +71,7 @@ def _copy_rows(
         for rows in source.stream(query, rows=min(at_once, _ROWS_AT_ONCE)):
             columns: dict[str, Any] = {"tree_id": target_id} if is_shared else {}
             columns |= zip(names, zip(*rows, strict=True), strict=True)
-            if not source.is_postgres and target.is_postgres:
+            if dialect(target).has_booleans and not dialect(source).has_booleans:
                 for name in (each.name for each in new.c if isinstance(each.type, Boolean)):
                     columns[name] = list(map(_FLAGS.get, columns[name]))
             yield columns

@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 from birchdb.arrays import Flags, Floats, Ints
+from birchdb.store.db.dialects import dialect
 from birchdb.store.db.transaction import Transaction
 from birchdb.store.pages.page_rows import Entries, decode_entries, fetch_entries, select_entries
 from birchdb.store.rows import cells_from_json
@@ -22,11 +23,6 @@ def _drawn(share: float) -> str:
     return f"entry_id % {_PRIME} * {_STRIDE} % {_PRIME} < {max(int(share * _PRIME), 1)}"
 
 
-def _id_among(tx: Transaction, query: str) -> str:
-    """Of a tree newer than its statistics, PostgreSQL would run an IN's query for each entry."""
-    return f"entry_id = ANY(ARRAY({query}))" if tx.is_postgres else f"entry_id IN ({query})"
-
-
 def sampled_entries(
     tx: Transaction, tree_id: int, n_features: int, run_id: int | None, share: float
 ) -> tuple[Floats, Ints, Flags]:
@@ -42,7 +38,7 @@ def outlying_entries(
     outliers = f"""SELECT entry_id FROM birchdb_assignments
         WHERE tree_id = {tree_id} AND run_id = {run_id or 0} AND is_outlier
         ORDER BY entry_id LIMIT {most}"""
-    condition = f"{_id_among(tx, outliers)} ORDER BY entry_id"
+    condition = f"{dialect(tx).among.format(value='entry_id', query=outliers)} ORDER BY entry_id"
     return _with_clusters(tx, tree_id, n_features, run_id, condition)
 
 
@@ -59,8 +55,9 @@ def sampled_rows(
 ) -> tuple[Any, Floats, Ints, Flags]:
     """A categorical tree's first so many sampled rows, their weights, clusters and flags."""
     first = "SELECT entry_id FROM birchdb_samples WHERE tree_id = ? ORDER BY priority LIMIT ?"
+    is_first = dialect(tx).among.format(value="entry_id", query=first)
     query = f"""SELECT items, n{_assigned("birchdb_samples", run_id)}
-        FROM birchdb_samples WHERE tree_id = ? AND {_id_among(tx, first)} ORDER BY priority"""
+        FROM birchdb_samples WHERE tree_id = ? AND {is_first} ORDER BY priority"""
     rows = tx.sql(query, [tree_id, tree_id, most]).fetchall()
     weights = np.array([row[1] for row in rows], np.float64)
     return cells_from_json([row[0] for row in rows], width), weights, *_answers(rows)

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 from sqlalchemy import bindparam, delete, insert, select, update
 
 from birchdb.errors import ConflictError
+from birchdb.store.db.dialects import dialect
 from birchdb.store.db.transaction import Transaction
 from birchdb.store.db.value_lists import among, in_slices, listed
 from birchdb.store.layout import Layout
@@ -83,7 +84,7 @@ class LabelStore:
         table = tree_tables.labels_table(self._tree_id, self._layout)
         identity = dict(zip(self._layout.key_columns or ["row_number"], keys, strict=True))
         # SQLite's cost is in the values bound, so a few outliers are cheaper to flag afterwards.
-        flags_later = not self._tx.is_postgres and is_outlier.sum() < len(is_outlier) / 100
+        flags_later = dialect(self._tx).pays_by_value and is_outlier.sum() < len(is_outlier) / 100
         flags = 0 if flags_later else is_outlier
         answer = {"cluster_id": cluster_ids, "distance": distances, "is_outlier": flags}
         skipped = cluster_ids < 0

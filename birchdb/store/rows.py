@@ -14,6 +14,7 @@ from birchdb.arrays import Floats, Ints
 from birchdb.cf.features import Features
 from birchdb.errors import CorruptionError
 from birchdb.store.db import bulk, packing
+from birchdb.store.db.dialects import dialect
 from birchdb.store.db.transaction import Transaction
 from birchdb.store.db.value_lists import among, in_slices, listed
 from birchdb.store.layout import Layout
@@ -74,11 +75,8 @@ class RowStore:
         relation, parameters = listed(self._tx, [key[order] for key in keys])
         same = " AND ".join(f"r.{name} = w.{name}" for name in self._layout.key_columns)
         contents = self._contents(current_entry(self._tree_id, "r"))
-        query = f"""SELECT w.position, {contents} FROM {relation} w
-            CROSS JOIN {self.name} r WHERE {same}"""
-        if self._tx.is_postgres:  # By the index, or each batch of a load may scan all the rows.
-            query = f"""SELECT w.position, found.* FROM {relation} w, LATERAL (
-                SELECT {contents} FROM {self.name} r WHERE {same} LIMIT 1) found"""
+        look_up = dialect(self._tx).look_up
+        query = look_up.format(wanted=relation, fields=contents, table=self.name, same=same)
         found = self._decode(self._each(query, parameters), [np.int64])
         found = found[np.argsort(order[found.keys[0]])]
         positions = order[found.keys[0]]
@@ -119,8 +117,7 @@ class RowStore:
 
     def page(self, after: Sequence[Any] | None, stamp: int, size: int) -> StoredRows:
         """The next rows in key order, of those written after the stamp."""
-        if self._tx.is_postgres:  # Short of statistics, it would sort all the rows for each page.
-            self._tx.sql("SET LOCAL enable_sort = off")
+        dialect(self._tx).avoid("sort")  # Of all the rows, for each page.
         past = f"AND ({self._keys}) > ({', '.join('?' * len(after))})" if after else ""
         query = f"""SELECT {self._keys}, {self._contents()} FROM {self.name} r
             WHERE r.stamp > ? {past} ORDER BY {self._keys} LIMIT {size}"""
@@ -165,18 +162,20 @@ class RowStore:
         self._tx.sql(f"DELETE FROM {self.name} WHERE {wanted}", parameters)
 
     def expect(self, count: int) -> None:
-        """Before a load that `index_by_entry` follows. On PostgreSQL, this would block readers."""
-        if not self._tx.is_postgres and count >= _MANY_ROWS and 5 * count > self.count():
+        """Before a load that `index_by_entry` follows."""
+        if (
+            dialect(self._tx).drops_indexes_freely
+            and count >= _MANY_ROWS
+            and 5 * count > self.count()
+        ):
             self._tx.sql(f"DROP INDEX IF EXISTS {self.name}_by_entry")
 
     def index_by_entry(self) -> None:
         """Built after a large load, which takes a fraction of keeping it up row by row."""
         tx, index = self._tx, f"{self.name}_by_entry"
-        if not tx.is_postgres:
-            tx.sql(f"CREATE INDEX IF NOT EXISTS {index} ON {self.name} (entry_id)")
-        elif not tx.scalar("SELECT to_regclass(?) IS NOT NULL", [index]):
+        if dialect(tx).describe(index) is None:
             tx.sql(f"CREATE INDEX {index} ON {self.name} (entry_id)")
-            tx.sql(f"ANALYZE {self.name}")
+            dialect(tx).analyze(self.name)
 
     def settle_forwards(self) -> None:
         """Point rows at the entries that now hold them."""
@@ -206,7 +205,7 @@ class RowStore:
 
     def _chunks(self, query: str, parameters: list[Any], size: int) -> Iterator[Rows]:
         """Fetched a few at a time, or the garbage collector would visit them over and over."""
-        at_once = min(size, 5000 if self._tx.is_postgres else 200)
+        at_once = min(size, dialect(self._tx).rows_per_fetch)
         rows = chain.from_iterable(self._tx.stream(query, parameters, at_once))
         with self._explained():
             for first in rows:
@@ -275,10 +274,8 @@ class KeySet:
 
     def absent_from(self, rows: RowStore) -> Iterator[Keys]:
         """The stored keys that the source no longer has."""
-        rest = f"EXCEPT SELECT * FROM ({self._query}) s"
-        if self._tx.is_postgres:
-            same = " AND ".join(f"r.{name} = s.{name}" for name in self._layout.key_columns)
-            rest = f"WHERE NOT EXISTS (SELECT 1 FROM ({self._query}) s WHERE {same})"
+        same = " AND ".join(f"r.{name} = s.{name}" for name in self._layout.key_columns)
+        rest = dialect(self._tx).absent.format(query=self._query, same=same)
         query = f"SELECT {self._names} FROM {rows.name} r {rest} ORDER BY {self._names}"
         for chunk in self._tx.stream(query, rows=rows_per_page(self._layout)):
             yield key_arrays(self._layout, list(zip(*chunk, strict=True)))

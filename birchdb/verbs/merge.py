@@ -61,8 +61,7 @@ def merge_trees(tree: OpenTree, job: Job, others: Sequence[OpenTree]) -> Merged:
 
 @contextmanager
 def _snapshot(other: OpenTree, home: Store, writer: Writer) -> Iterator[Access]:
-    # On SQLite, a second connection could block the commit.
-    if not home.is_postgres and (other.store is home or other.store.path == (home.path or "")):
+    if home.is_one_file_with(other.store):
         yield Access(writer.tx, catalog.current(writer.tx, other.record))
     else:
         with other.reading() as access:

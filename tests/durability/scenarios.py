@@ -6,6 +6,8 @@ from functools import partial
 import numpy as np
 
 from tests.sql import execute_many, query
+from tests.store import released
+from tests.store.trial_revision import trial_revision
 
 TREE = "t"
 SMALL = {"max_entries": 40, "branching": 4, "leaf_size": 4}
@@ -32,9 +34,12 @@ class Job:
     options: dict = field(default_factory=dict)
     is_labelled: bool = False
     cache_mb: float = 256
+    tree: str = TREE
 
     def bound_to(self, db):
         """Each call is on the same handle, with whatever the last call left in its cache."""
+        if self.verb == "upgrade":  # Merely opening a tree would do it.
+            return db.upgrade
         is_stored = TREE in db
         verb = (
             getattr(db.tree(TREE), self.verb)
@@ -61,6 +66,20 @@ def _change_table(site):
 def migration(site, db):
     rows = blobs(30, 1)
     return Job("ingest", rows, [write_csv(site.folder / "first.csv", rows)], SMALL)
+
+
+def upgrade(site, db):
+    """Every kind of tree, from the released format to one past the newest."""
+
+    def reload():
+        site.clear()
+        released.load(site.url, site.folder)
+
+    site.restore = reload  # No refilling of tables would undo a migration.
+    site.cleanup.enter_context(trial_revision(site.folder))
+    reload()
+    rows = np.array(query(site.url, "SELECT a, b FROM customers"))
+    return Job("upgrade", rows, is_labelled=True, tree="keyed")
 
 
 def run(site, db):
@@ -120,5 +139,5 @@ def maintain(site, db):
 
 SCENARIOS = {
     each.__name__: each
-    for each in (migration, run, sync, cursor, rebuild, condense, merge, label, maintain)
+    for each in (migration, upgrade, run, sync, cursor, rebuild, condense, merge, label, maintain)
 }

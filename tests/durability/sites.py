@@ -3,7 +3,7 @@
 import os
 import shutil
 import uuid
-from contextlib import closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 
 from sqlalchemy import make_url
@@ -22,6 +22,7 @@ def _dump(connection, tables):
             names = [column[0] for column in cursor.description]
             kept = [i for i, name in enumerate(names) if name not in _DIFFERENT_EACH_TIME]
             state[table] = sorted(repr([row[i] for i in kept]) for row in cursor.fetchall())
+            state[table].append(names)
     return state
 
 
@@ -39,16 +40,21 @@ class SQLiteSite:
         with closing(open_plain(self.url)) as connection:
             assert connection.execute("PRAGMA integrity_check").fetchall() == [("ok",)]
             tables = connection.execute("SELECT name FROM sqlite_master WHERE type = 'table'")
-            return _dump(connection, [name for (name,) in tables.fetchall()])
+            views = "SELECT name, length(sql) FROM sqlite_master WHERE type = 'view'"
+            state = _dump(connection, [name for (name,) in tables.fetchall()])
+            return state | dict(connection.execute(views))
 
     def save(self):
         assert not os.path.exists(f"{self.url}-wal"), "a connection was left open"
         if os.path.exists(self.url):
             shutil.copy(self.url, self._saved)
 
-    def restore(self):
+    def clear(self):
         for file in self.folder.glob("trial.db*"):
             file.unlink()
+
+    def restore(self):
+        self.clear()
         if self._saved.exists():
             shutil.copy(self._saved, self.url)
 
@@ -74,7 +80,14 @@ class PostgresSite:
         return dict(self._admin.execute(query, [list(kinds)]).fetchall())
 
     def state(self):
-        return _dump(self._admin, self._relations("r"))
+        views = """SELECT relname, relnatts FROM pg_class
+            WHERE relnamespace = current_schema()::regnamespace AND relkind = 'v'"""
+        return _dump(self._admin, self._relations("r")) | dict(
+            self._admin.execute(views).fetchall()
+        )
+
+    def clear(self):
+        self._admin.execute(f"DROP SCHEMA {self.schema} CASCADE; CREATE SCHEMA {self.schema}")
 
     def save(self):
         self._saved = self._relations("rvi")
@@ -111,11 +124,14 @@ class PostgresSite:
 
 @contextmanager
 def open_site(folder, server_url=None):
-    if server_url is None:
-        yield SQLiteSite(folder)
-        return
-    with closing(open_plain(server_url)) as admin:
-        admin.prepare_threshold = None
-        site = PostgresSite(folder, admin, server_url)
+    with ExitStack() as cleanup:
+        site = SQLiteSite(folder)
+        if server_url:
+            admin = cleanup.enter_context(closing(open_plain(server_url)))
+            admin.prepare_threshold = None
+            site = PostgresSite(folder, admin, server_url)
+            cleanup.callback(
+                admin.execute, f"DROP SCHEMA {site.schema}, {site.schema}_saved CASCADE"
+            )
+        site.cleanup = cleanup
         yield site
-        admin.execute(f"DROP SCHEMA {site.schema}, {site.schema}_saved CASCADE")

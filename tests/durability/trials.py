@@ -14,7 +14,6 @@ import numpy as np
 
 import birchdb
 from tests.durability.processes import Child
-from tests.durability.scenarios import TREE
 from tests.durability.taps import tapped
 from tests.sql import query
 
@@ -69,11 +68,11 @@ class Trials:
         assert state in wanted, f"{differing} are not as of commit {commits}"
 
     def _require_finished(self, db):
-        rows = self.job.rows
-        require_totals(db.tree(TREE), rows)
+        rows, tree = self.job.rows, self.job.tree
+        require_totals(db.tree(tree), rows)
         if self.job.is_labelled:
-            totals = f"""SELECT count(cluster_id), (SELECT sum(n) FROM {TREE}_clusters),
-                (SELECT sum(n_labelled) FROM {TREE}_clusters) FROM {TREE}_labels"""
+            totals = f"""SELECT count(cluster_id), (SELECT sum(n) FROM {tree}_clusters),
+                (SELECT sum(n_labelled) FROM {tree}_clusters) FROM {tree}_labels"""
             assert query(self.site.url, totals) == [(len(rows),) * 3]
 
     def kill(self, position, delay=None):

@@ -5,9 +5,10 @@ from alembic.migration import MigrationContext
 from sqlalchemy import BigInteger, Column, MetaData, Table
 
 from birchdb.errors import StorageError
+from birchdb.store import migrate
 from birchdb.store.db import bulk
 from birchdb.store.db.connection import Store
-from birchdb.store.schema import migrate
+from birchdb.store.schema import version
 from birchdb.store.schema.page_tables import VECTOR
 from birchdb.store.schema.tables import metadata
 
@@ -22,10 +23,10 @@ def store(database_url):
 
 def test_migrations_equal_the_declared_schema(store):
     with store.read() as tx:
-        options = {"version_table": migrate.VERSION_TABLE}
+        options = {"version_table": version.TABLE}
         context = MigrationContext.configure(tx.connection, opts=options)
         assert compare_metadata(context, metadata) == []
-    assert migrate.stored_revision(store) == migrate.REVISIONS[-1]
+    assert migrate.stored_revision(store) == version.REVISIONS[-1]
 
 
 def test_a_newer_format_is_refused(store):

@@ -4,11 +4,11 @@ from contextlib import contextmanager
 
 import numpy as np
 
+from birchdb.store import migrate
 from birchdb.store.db.connection import Store
 from birchdb.store.pages import page_reads
 from birchdb.store.pages.check import check_pages
 from birchdb.store.pages.pager import Pager
-from birchdb.store.schema import migrate
 
 
 class StoredTree:

@@ -29,6 +29,10 @@ DEFAULT_LOCK_TIMEOUT = 60.0
 _LONGEST_WAIT_SECONDS = 2_000_000  # PostgreSQL counts milliseconds in 32 bits.
 
 
+class DeniedError(StorageError):
+    """This user may not do that here, or the database is read-only."""
+
+
 class Duty(IntEnum):
     """Work of many transactions that only one job at a time may do on a tree."""
 
@@ -77,6 +81,10 @@ class Store:
 
     def exists(self) -> bool:
         return self.path is None or os.path.exists(self.path)
+
+    def is_one_file_with(self, other: "Store") -> bool:
+        """Then a reader of the one could block a commit of the other."""
+        return not self.is_postgres and (other is self or other.path == (self.path or ""))
 
     def create_file(self) -> None:
         if isinstance(self._backend, OwnSQLiteBackend):
@@ -183,9 +191,9 @@ class Store:
         if not os.path.isdir(folder):
             raise StorageError(f"cannot create {self.address}: there is no folder {folder}")
         if exists and not os.access(path, os.W_OK):
-            raise StorageError(f"cannot write to {self.address}: the file is read-only")
+            raise DeniedError(f"cannot write to {self.address}: the file is read-only")
         if not os.access(folder, os.W_OK):
-            raise StorageError(f"cannot write to {self.address}: its folder is read-only")
+            raise DeniedError(f"cannot write to {self.address}: its folder is read-only")
         self._is_known_writable = exists
 
     def _explain(self, error: Exception) -> NoReturn:
@@ -197,6 +205,8 @@ class Store:
         said = first_line(error)
         if code == "55P03" or code.startswith("SQLITE_BUSY"):
             return self.lock_timeout_error()
+        if code in ("42501", "25006") or code.startswith("SQLITE_READONLY"):
+            return DeniedError(f"{address}: {said}")
         if code == "SQLITE_NOTADB":
             return StorageError(f"{address} is not a SQLite database")
         if code.startswith("SQLITE_CORRUPT"):

@@ -14,6 +14,7 @@ from sqlalchemy import (
     Text,
 )
 
+from birchdb.store.db.dialects import dialect
 from birchdb.store.db.transaction import Transaction, quote
 from birchdb.store.layout import Layout
 
@@ -74,14 +75,19 @@ def rows_table(tree_id: int, layout: Layout) -> Table:
 def create(tx: Transaction, tree_id: int, layout: Layout) -> None:
     labels = labels_table(tree_id, layout)
     labels.create(tx.connection)
-    if tx.is_postgres:  # Statistics make each new generation look empty, and its joins quadratic.
-        tx.sql(f"ALTER TABLE {labels.name} ALTER generation SET STATISTICS 0")
+    # Statistics make each new generation look empty, and its joins quadratic.
+    dialect(tx).ignore_statistics(labels.name, "generation")
     if layout.tracks_rows:
         rows_table(tree_id, layout).create(tx.connection)
 
 
+def exist(tx: Transaction, tree_id: int, layout: Layout) -> bool:
+    kinds = ["labels"] + ["rows"] * layout.tracks_rows
+    return all(dialect(tx).describe(f"birchdb_{kind}_{tree_id}") is not None for kind in kinds)
+
+
 def drop(tx: Transaction, tree_id: int) -> None:
     # Further along the search path, another tree may have the same id.
-    schema = tx.scalar("SELECT current_schema()::text") if tx.is_postgres else "main"
+    schema = dialect(tx).schema()
     for kind in ("labels", "rows"):
         tx.sql(f"DROP TABLE IF EXISTS {quote(schema)}.birchdb_{kind}_{tree_id}")

@@ -1,8 +1,9 @@
-"""The relations that users query. They are made once and never replaced, so views on them last."""
+"""The relations that users query. A release may append columns to them, and changes no other."""
 
-import sqlite3
+import logging
 
 from birchdb.errors import ConflictError
+from birchdb.store.db.dialects import dialect
 from birchdb.store.db.transaction import Transaction, quote
 from birchdb.store.layout import Layout
 
@@ -13,60 +14,39 @@ def names(prefix: str, layout: Layout) -> list[str]:
     return [f"{prefix}_{suffix}" for suffix in SUFFIXES if suffix != "rows" or layout.tracks_rows]
 
 
-def _describe(tx: Transaction, name: str) -> str | None:
-    """Text that holds our signature if the relation is ours; None if there is no relation."""
-    query = "SELECT coalesce(sql, '') FROM sqlite_master WHERE name = ? COLLATE NOCASE"
-    if tx.is_postgres:
-        query = """SELECT coalesce(obj_description(c.oid, 'pg_class'), '')
-            FROM pg_class c JOIN pg_namespace s ON s.oid = c.relnamespace
-            WHERE c.relname = ? AND s.nspname = current_schema()"""
-    description: str | None = tx.scalar(query, [name])
-    return description
-
-
 def require_free_names(tx: Transaction, prefix: str) -> None:
     for suffix in SUFFIXES:
-        if _describe(tx, f"{prefix}_{suffix}") is not None:
+        if dialect(tx).describe(f"{prefix}_{suffix}") is not None:
             raise ConflictError(
                 f"the database already has a {prefix}_{suffix}, which birchdb will not replace; "
                 "choose another name for the tree"
             )
 
 
-def create(tx: Transaction, tree_id: int, prefix: str, uid: str, layout: Layout) -> None:
-    require_free_names(tx, prefix)
-    for suffix, query in _Queries(tx.is_postgres, tree_id, layout).all().items():
-        name = quote(f"{prefix}_{suffix}")
-        tx.sql(f"CREATE VIEW {name} AS /* birchdb {uid} */ {query}")
-        if tx.is_postgres:
-            tx.sql(f"COMMENT ON VIEW {name} IS 'birchdb {uid}'")
+def define(tx: Transaction, tree_id: int, prefix: str, uid: str, layout: Layout) -> None:
+    """Create the views, or bring them up to date. Users' views and grants on them last."""
+    for suffix, query in _Queries(tx, tree_id, layout).all().items():
+        name, signature = f"{prefix}_{suffix}", f"birchdb {uid}"
+        if (found := dialect(tx).describe(name)) is None or signature in found:
+            dialect(tx).define_view(name, query, signature)
+        else:
+            logging.getLogger("birchdb").warning(f"{name} is not birchdb's, and is left as it is")
 
 
 def drop(tx: Transaction, prefix: str, uid: str) -> None:
-    for suffix in SUFFIXES:
-        if f"birchdb {uid}" in (_describe(tx, f"{prefix}_{suffix}") or ""):
-            tx.sql(f"DROP VIEW {quote(f'{prefix}_{suffix}')}")
-            if not tx.is_postgres:
-                _require_unused(tx, f"{prefix}_{suffix}")
-
-
-def _require_unused(tx: Transaction, dropped: str) -> None:
-    """SQLite would leave a view dangling, and then refuse the host's every ALTER TABLE RENAME."""
-    query = "SELECT name FROM sqlite_master WHERE type = 'view' AND instr(lower(sql), ?)"
-    for (view,) in tx.sql(query, [dropped]).fetchall():
-        try:
-            tx.sql(f"SELECT 1 FROM {quote(view)} LIMIT 0")
-        except sqlite3.OperationalError as error:
-            if str(error).lower() == f"no such table: main.{dropped}":
+    for name in (f"{prefix}_{suffix}" for suffix in SUFFIXES):
+        if f"birchdb {uid}" in (dialect(tx).describe(name) or ""):
+            tx.sql(f"DROP VIEW {quote(name)}")
+            if view := dialect(tx).broken_by(name):
                 raise ConflictError(
-                    f"nothing was dropped, since view {view} depends on view {dropped}; "
+                    f"nothing was dropped, since view {view} depends on view {name}; "
                     "drop what depends on the tree first"
-                ) from None
+                )
 
 
 class _Queries:
-    def __init__(self, is_postgres: bool, tree_id: int, layout: Layout) -> None:
-        self._is_postgres = is_postgres
+    def __init__(self, tx: Transaction, tree_id: int, layout: Layout) -> None:
+        self._sql = dialect(tx)
         self._tree_id = tree_id
         self._layout = layout
         self._latest_run = f"(SELECT run_id FROM birchdb_trees WHERE tree_id = {tree_id})"
@@ -103,17 +83,15 @@ class _Queries:
         fields = []
         for column, key in zip(self._layout.key_columns, self._layout.keys, strict=True):
             value = f"{alias}.{column}"
-            if self._is_postgres and key.cast:
-                value = f"CAST({value} AS {key.cast})"
-            elif self._is_postgres and not key.is_integer:
-                value += ' COLLATE "default"'
+            if key.cast:
+                value = self._sql.key_as_type.format(key=value, kind=key.cast)
+            elif not key.is_integer:
+                value = self._sql.key_as_text.format(key=value)
             fields.append(f"{value} AS {quote(key.field)}")
         return ", ".join(fields)
 
-    def _from_json(self, column: str, position: int, postgres_type: str) -> str:
-        if self._is_postgres:
-            return f"CAST({column} ->> {position} AS {postgres_type})"
-        return f"json_extract({column}, '$[{position}]')"
+    def _from_json(self, column: str, position: int, kind: str) -> str:
+        return self._sql.json_item.format(column=column, position=position, kind=kind)
 
     def _cluster_fields(self) -> str:
         layout = self._layout
@@ -128,16 +106,14 @@ class _Queries:
             ]
         if layout.kind == "baskets":
             fields.append("c.center AS top_items, c.spread AS top_shares")
-        elif not layout.fields and layout.is_numeric and self._is_postgres:
-            fields.append("CAST(translate(c.center::text, '[]', '{}') AS float8[]) AS centroid")
+        elif not layout.fields and layout.is_numeric:
+            fields.append(f"{self._sql.json_as_vector.format(column='c.center')} AS centroid")
         elif not layout.fields:
             fields.append("c.center AS centroid")
         return ", ".join([*fields, "c.n_outliers"])
 
     def _element(self, column: str, position: int) -> str:
-        if self._is_postgres:
-            return f"{column}[{position + 1}]"
-        return self._from_json(column, position, "")
+        return self._sql.vector_item.format(column=column, position=position, ordinal=position + 1)
 
     def _entries(self) -> str:
         # As a join, it would take PostgreSQL quadratic time until the tables are analysed.

@@ -1,0 +1,132 @@
+"""What the two databases say differently. Each class has every member that the other has."""
+
+import sqlite3
+from collections.abc import Sequence
+
+from birchdb.store.db.transaction import Transaction, quote
+
+_LOCK_SPACE = 0x62697263  # "birc"
+
+
+class Postgres:
+    rows_per_fetch = 5000
+    pays_by_value = False
+    drops_indexes_freely = False  # It would block readers.
+    has_booleans = True
+    differs = "IS DISTINCT FROM"
+    locking = """SELECT locked.*, ({also} FOR UPDATE) FROM ({query} FOR UPDATE) locked"""
+    # Of a tree newer than its statistics, it would run an IN's query for each row.
+    among = "{value} = ANY(ARRAY({query}))"
+    # By the index, or each batch of a load may scan all the rows.
+    look_up = """SELECT w.position, found.* FROM {wanted} w,
+        LATERAL (SELECT {fields} FROM {table} r WHERE {same} LIMIT 1) found"""
+    absent = "WHERE NOT EXISTS (SELECT 1 FROM ({query}) s WHERE {same})"
+    json_item = "CAST({column} ->> {position} AS {kind})"
+    vector_item = "{column}[{ordinal}]"
+    json_as_vector = "CAST(translate({column}::text, '[]', '{{}}') AS float8[])"
+    key_as_type = "CAST({key} AS {kind})"
+    key_as_text = '{key} COLLATE "default"'
+
+    def __init__(self, tx: Transaction) -> None:
+        self._tx = tx
+
+    def schema(self) -> str:
+        return str(self._tx.scalar("SELECT current_schema()::text"))
+
+    def describe(self, name: str) -> str | None:
+        """Text that holds a view's signature; None if our schema has nothing of this name."""
+        # Not to_regclass: its cache can miss a table made while this transaction waited.
+        query = """SELECT coalesce(obj_description(c.oid, 'pg_class'), '')
+            FROM pg_class c JOIN pg_namespace s ON s.oid = c.relnamespace
+            WHERE c.relname = ? AND s.nspname = current_schema()"""
+        return self._tx.scalar(query, [name])
+
+    def lock(self, name: str) -> None:
+        """A named lock, until the transaction ends."""
+        key = "hashtext(concat(current_schema(), ' ', ?::text))"
+        self._tx.sql(f"SELECT pg_advisory_xact_lock({_LOCK_SPACE}, {key})", [name])
+
+    def take_over(self, tables: Sequence[str]) -> None:
+        """Shut others out, and act as the tables' owner, who must own what is added too."""
+        owner = "SELECT pg_get_userbyid(relowner) FROM pg_class WHERE oid = ?::text::regclass"
+        role = self._tx.scalar(owner, tables[:1])
+        path = "concat(quote_ident(current_schema()), ',', current_setting('search_path'))"
+        self._tx.sql(f"SELECT set_config('search_path', {path}, true)")  # It may say "$user".
+        self._tx.sql(f"SET LOCAL ROLE {quote(role)}")
+        self._tx.sql(f"LOCK TABLE {', '.join(tables)}")
+
+    def define_view(self, name: str, query: str, signature: str) -> None:
+        """Replacing a view keeps its grants and dependents, but its options only if repeated."""
+        kept = "SELECT array_to_string(reloptions, ', ') FROM pg_class WHERE oid = to_regclass(?)"
+        options = self._tx.scalar(kept, [f"{quote(self.schema())}.{quote(name)}"])
+        view = quote(name) + (f" WITH ({options})" if options else "")
+        self._tx.sql(f"CREATE OR REPLACE VIEW {view} AS {query}")
+        if self.describe(name) == "":
+            self._tx.sql(f"COMMENT ON VIEW {quote(name)} IS '{signature}'")
+
+    def broken_by(self, dropped: str) -> str | None:
+        """The server itself refuses to drop what a view needs."""
+        return None
+
+    def avoid(self, plan: str) -> None:
+        """Keep the planner from a "sort" or a "seqscan", which it picks for want of statistics."""
+        self._tx.sql(f"SET LOCAL enable_{plan} = off")
+
+    def ignore_statistics(self, table: str, column: str) -> None:
+        self._tx.sql(f"ALTER TABLE {table} ALTER {column} SET STATISTICS 0")
+
+    def analyze(self, table: str) -> None:
+        self._tx.sql(f"ANALYZE {table}")
+
+
+class SQLite:
+    rows_per_fetch = 200
+    pays_by_value = True  # For each value that is bound.
+    drops_indexes_freely = True
+    has_booleans = False
+    differs = "IS NOT"
+    locking = "{query}"  # A writer is alone already.
+    among = "{value} IN ({query})"
+    look_up = "SELECT w.position, {fields} FROM {wanted} w CROSS JOIN {table} r WHERE {same}"
+    absent = "EXCEPT SELECT * FROM ({query}) s"
+    json_item = vector_item = "json_extract({column}, '$[{position}]')"
+    json_as_vector = "{column}"
+    key_as_type = key_as_text = "{key}"
+
+    def __init__(self, tx: Transaction) -> None:
+        self._tx = tx
+
+    def schema(self) -> str:
+        return "main"
+
+    def describe(self, name: str) -> str | None:
+        query = "SELECT coalesce(sql, '') FROM sqlite_master WHERE name = ? COLLATE NOCASE"
+        return self._tx.scalar(query, [name])
+
+    def define_view(self, name: str, query: str, signature: str) -> None:
+        """Views on it find it again by name, but its triggers go with it."""
+        of_view = "SELECT sql FROM sqlite_master WHERE type = 'trigger' AND lower(tbl_name) = ?"
+        triggers = [sql for (sql,) in self._tx.sql(of_view, [name])]
+        create = f"CREATE VIEW {quote(name)} AS /* {signature} */ {query}"
+        for statement in (f"DROP VIEW IF EXISTS main.{quote(name)}", create, *triggers):
+            self._tx.sql(statement)
+
+    def broken_by(self, dropped: str) -> str | None:
+        """A view that is left dangling, which would fail the host's every ALTER TABLE RENAME."""
+        query = "SELECT name FROM sqlite_master WHERE type = 'view' AND instr(lower(sql), ?)"
+        for (view,) in self._tx.sql(query, [dropped]).fetchall():
+            try:
+                self._tx.sql(f"SELECT 1 FROM {quote(view)} LIMIT 0")
+            except sqlite3.OperationalError as error:
+                if str(error).lower() == f"no such table: main.{dropped}":
+                    return view
+        return None
+
+    def _needless(self, *_: object) -> None:
+        """There is one writer, no roles, and a planner that does without statistics."""
+
+    lock = take_over = avoid = ignore_statistics = analyze = _needless
+
+
+def dialect(tx: Transaction) -> Postgres | SQLite:
+    return Postgres(tx) if tx.is_postgres else SQLite(tx)

@@ -1,0 +1,198 @@
+"""A user's table in each database: finding it, its columns' types, and the SQL for its values."""
+
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from birchdb.errors import SourceError
+from birchdb.store.db.transaction import Transaction, quote
+
+Kind = Literal["integer", "number", "vector", "text", "empty", "other"]
+_SAMPLE_ROWS = 1000
+_POSTGRES_KINDS: dict[str, Kind] = {
+    **dict.fromkeys(("int2", "int4", "int8"), "integer"),
+    **dict.fromkeys(("float4", "float8", "numeric"), "number"),
+    **dict.fromkeys(("_int2", "_int4", "_int8", "_float4", "_float8", "_numeric"), "vector"),
+    **dict.fromkeys(("vector", "halfvec"), "vector"),
+    **dict.fromkeys(("text", "varchar", "bpchar", "citext"), "text"),
+}
+_POSTGRES_SETTINGS = ", ".join(
+    f"set_config('{name}', '{value}', true)"
+    for name, value in {
+        # Keys are compared as text, so their spelling must not follow the session's settings.
+        "TimeZone": "UTC",
+        "DateStyle": "ISO",
+        "extra_float_digits": 1,
+        "bytea_output": "hex",
+        "synchronize_seqscans": "off",  # Rows without a key are known by their order.
+        "cursor_tuple_fraction": 1,
+        "jit": "off",
+    }.items()
+)
+# Types that a key is shown as, so that labels join the source without a cast.
+_KEY_CASTS = ("uuid", "date", "timestamp", "timestamptz", "numeric", "float8", "bool", "bytea")
+
+
+@dataclass(frozen=True)
+class TableColumn:
+    name: str
+    kind: Kind
+    type_name: str
+    width: int = 1
+    role: str | None = None
+
+    @property
+    def key_cast(self) -> str | None:
+        return self.type_name if self.type_name in _KEY_CASTS else None
+
+
+class _Table:
+    _FIND: str
+
+    def __init__(self, tx: Transaction, typed: str, address: str) -> None:
+        self.tx = tx
+        if not (found := tx.sql(self._FIND, [typed, typed]).fetchall()):
+            raise SourceError(f"{address} has no table or view named {typed!r}")
+        self.name: str = found[0][0]
+        self.relation = ".".join(map(quote, found[0][1:]))
+
+
+class PostgresTable(_Table):
+    stored_order = ""
+    _FIND = """SELECT coalesce(short, long), s.nspname::text, c.relname::text
+        FROM pg_class c JOIN pg_namespace s ON s.oid = c.relnamespace,
+            LATERAL (SELECT s.nspname || '.' || c.relname AS long,
+                CASE WHEN pg_table_is_visible(c.oid) THEN c.relname::text END AS short) n
+        WHERE c.relkind IN ('r', 'p', 'v', 'm', 'f') AND lower(?) IN (lower(short), lower(long))
+        ORDER BY ? IN (coalesce(short, long), long) DESC"""
+
+    def columns(self) -> list[TableColumn]:
+        self.tx.sql(f"SELECT {_POSTGRES_SETTINGS}")
+        relation = self.relation
+        declared = self.tx.sql(
+            """SELECT a.attname::text, coalesce(b.typname, t.typname)::text,
+                (SELECT max(k.contype::text) FROM pg_constraint k WHERE k.conrelid = a.attrelid
+                    AND k.contype IN ('p', 'f') AND a.attnum = ANY (k.conkey))
+            FROM pg_attribute a JOIN pg_type t ON t.oid = a.atttypid
+            LEFT JOIN pg_type b ON b.oid = t.typbasetype
+            WHERE a.attrelid = ?::text::regclass AND a.attnum > 0 AND NOT a.attisdropped
+            ORDER BY a.attnum""",
+            [relation],
+        ).fetchall()
+        columns = []
+        for column, type_name, constraint in declared:
+            kind, width = _POSTGRES_KINDS.get(type_name, "other"), 1
+            if kind == "vector":
+                width = self.tx.scalar(
+                    f"""SELECT cardinality({quote(column)}::real[]) FROM {relation}
+                    WHERE cardinality({quote(column)}::real[]) > 0 LIMIT 1"""
+                )
+            role = {"p": "primary key", "f": "foreign key"}.get(constraint)
+            columns.append(
+                TableColumn(column, kind if width else "empty", type_name, width or 1, role)
+            )
+        return columns
+
+    def number(self, column: TableColumn) -> str:
+        value = f"s.{quote(column.name)}"
+        if column.kind == "text":
+            return value
+        if column.type_name in ("vector", "halfvec"):
+            value += "::real[]"
+        if column.type_name == "bool":
+            value += "::int"
+        return value + (
+            "::float8[]" if column.type_name[0] == "_" or column.kind == "vector" else "::float8"
+        )
+
+    def text(self, column: TableColumn) -> str:
+        return f's.{quote(column.name)}::text COLLATE "C"'
+
+    def items(self, column: TableColumn) -> str:
+        is_array = column.type_name[0] == "_"
+        return f"s.{quote(column.name)}::text[]" if is_array else self.text(column)
+
+    def bound(self, column: TableColumn, value: Any) -> tuple[str, Any]:
+        return f"?::{quote(column.type_name)}", str(value)
+
+    def can_pack(self) -> bool:
+        return True
+
+
+class SQLiteTable(_Table):
+    stored_order = "NOT INDEXED"
+    _FIND = """SELECT name, 'main', name FROM sqlite_master
+        WHERE type IN ('table', 'view') AND name = ? COLLATE NOCASE ORDER BY name = ? DESC"""
+
+    def columns(self) -> list[TableColumn]:
+        stored = self.name
+        query = 'SELECT "from" FROM pragma_foreign_key_list(?)'
+        foreign = {row[0] for row in self.tx.sql(query, [stored])}
+        query = "SELECT name, lower(type), pk FROM pragma_table_xinfo(?) WHERE hidden <> 1"
+        declared = self.tx.sql(query, [stored]).fetchall()
+        kinds = [_declared_kind(type_name) for _, type_name, _ in declared]
+        # The shell's .import declares every column as text.
+        all_text = all(kind == "text" for kind in kinds)
+        columns = []
+        for (column, type_name, in_key), kind in zip(declared, kinds, strict=True):
+            if kind is None or all_text:
+                kind = self._sampled_kind(stored, column, all_text)
+            role = "primary key" if in_key else "foreign key" if column in foreign else None
+            affinity = "text" if all_text else "blob" if type_name == "blob" else ""
+            columns.append(TableColumn(column, kind, affinity, role=role))
+        return columns
+
+    def _sampled_kind(self, table: str, column: str, read_text: bool) -> Kind:
+        query = f"""SELECT {quote(column)} FROM {quote(table)}
+            WHERE {quote(column)} <> '' LIMIT {_SAMPLE_ROWS}"""
+        values = [row[0] for row in self.tx.sql(query)]
+        if not values:
+            return "empty"
+        types = [_spelled_type(value) if read_text else type(value) for value in values]
+        if 2 * (types.count(int) + types.count(float)) <= len(types):
+            return "text"
+        return "number" if float in types else "integer"
+
+    def number(self, column: TableColumn) -> str:
+        return f"s.{quote(column.name)}"
+
+    def text(self, column: TableColumn) -> str:
+        if column.type_name == "blob":
+            return f"nullif(hex(s.{quote(column.name)}), '')"
+        return f"CAST(s.{quote(column.name)} AS TEXT) COLLATE BINARY"
+
+    items = text
+
+    def bound(self, column: TableColumn, value: Any) -> tuple[str, Any]:
+        return "?", value
+
+    def can_pack(self) -> bool:
+        """Text among the numbers ends a packed read, and a view may resume in another order."""
+        query = "SELECT type <> 'view' FROM sqlite_master WHERE name = ?"
+        return bool(self.tx.scalar(query, [self.name]))
+
+
+def find_table(tx: Transaction, typed: str, address: str) -> PostgresTable | SQLiteTable:
+    return (PostgresTable if tx.is_postgres else SQLiteTable)(tx, typed, address)
+
+
+def _declared_kind(type_name: str) -> Kind | None:
+    """By SQLite's rules of affinity. None where only the values can tell."""
+    if "int" in type_name:
+        return "integer"
+    if any(part in type_name for part in ("char", "clob", "text")):
+        return "text"
+    if any(part in type_name for part in ("real", "floa", "doub", "dec", "numer")):
+        return "number"
+    if any(part in type_name for part in ("blob", "bool", "date", "time")):
+        return "other"
+    return None
+
+
+def _spelled_type(value: Any) -> type:
+    for kind in (int, float):
+        try:
+            kind(value)
+        except ValueError:
+            continue
+        return kind
+    return str

@@ -1,0 +1,82 @@
+"""Bringing a database to this release's format. Alembic is imported only to migrate.
+
+The revisions change tables and what is in them. Views hold nothing, so afterwards each tree's are
+simply brought in line with this release's definitions.
+"""
+
+import logging
+from contextlib import suppress
+
+from birchdb.errors import CorruptionError, StorageError
+from birchdb.store import catalog
+from birchdb.store.db.connection import DeniedError, Store
+from birchdb.store.db.dialects import dialect
+from birchdb.store.db.lock_file import Turn
+from birchdb.store.db.transaction import Transaction
+from birchdb.store.schema import tree_tables, version, views
+
+
+def stored_revision(store: Store) -> str | None:
+    if not store.exists():
+        return None
+    with store.read() as tx:
+        return version.stored(tx)
+
+
+def has_schema(store: Store) -> bool:
+    """Whether birchdb has stored anything here. If so, it now has this release's format."""
+    revision = stored_revision(store)
+    if revision not in (None, version.REVISIONS[-1]):
+        upgrade(store)
+    return revision is not None
+
+
+def upgrade(store: Store) -> None:
+    """Create or migrate the schema, in one transaction."""
+    before, latest = stored_revision(store), version.REVISIONS[-1]
+    if before == latest:
+        return
+    try:
+        store.create_file()
+        with store.write() as tx:
+            dialect(tx).lock("migration")
+            if (before := version.stored(tx)) == latest:
+                return
+            if before:  # Every transaction on a tree starts by reading these, in this order.
+                dialect(tx).take_over(["birchdb_trees", version.TABLE])
+            _run_revisions(store, tx)
+            _renew_views(tx)
+    except DeniedError as error:
+        if not before:
+            raise
+        raise StorageError(
+            f"{store.address} has the older format {before}, and this job may not migrate it "
+            f"({error}). Nothing was changed; run birchdb upgrade on it once, as its owner"
+        ) from error
+    if before:
+        logging.getLogger("birchdb").warning(
+            f"migrated {store.address} from format {before} to {latest}"
+        )
+
+
+def _run_revisions(store: Store, tx: Transaction) -> None:
+    from alembic import command
+    from alembic.config import Config
+
+    config = Config(attributes={"connection": tx.connection, "schema": dialect(tx).schema()})
+    config.set_main_option("script_location", str(version.MIGRATIONS).replace("%", "%%"))
+    turn = Turn(command)  # Alembic keeps its context in module globals.
+    try:
+        if not turn.acquire(store.lock_timeout):
+            raise store.lock_timeout_error()
+        command.upgrade(config, "head")
+    finally:
+        turn.release()
+
+
+def _renew_views(tx: Transaction) -> None:
+    for name in catalog.tree_names(tx):
+        with suppress(CorruptionError):  # One damaged tree must not hold back the others.
+            tree = catalog.find_tree(tx, name)
+            if tree and tree.layout and tree_tables.exist(tx, tree.tree_id, tree.layout):
+                views.define(tx, tree.tree_id, tree.prefix, tree.uid, tree.layout)
