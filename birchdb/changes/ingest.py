@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 from birchdb.changes.inputs import Input, source_to_store, with_stored
-from birchdb.changes.plan import plan_ingest, require_same_columns
+from birchdb.encoding.plan import plan_ingest, require_same_columns
 from birchdb.errors import InvalidValueError, SourceError
 from birchdb.handle.job import Job
 from birchdb.handle.open_tree import OpenTree
@@ -27,13 +27,13 @@ if TYPE_CHECKING:
     from birchdb.changes.cursor.tracker import Follow
     from birchdb.changes.keyed.tracker import Sync
     from birchdb.changes.load import Load
-    from birchdb.changes.parsed import Reading
+    from birchdb.changes.parsed import ParsedRows
 
 
 @dataclass
 class Outcome:
     report: Ingested
-    reading: Reading | None = None  # The rows that were parsed, where labels can use them.
+    reading: ParsedRows | None = None  # The rows that were parsed, where labels can use them.
     content: Content | None = None  # What a file is known to be, where it was not parsed.
 
 
@@ -138,7 +138,8 @@ class Ingest:
         from birchdb.changes.cursor.tracker import Follow, mark_by_rows
         from birchdb.changes.keyed.tracker import Sync
         from birchdb.changes.load import Load
-        from birchdb.changes.parsed import Reading, RowRules
+        from birchdb.changes.parsed import ParsedRows
+        from birchdb.encoding.encoder import Encoder
         from birchdb.sources.table import TableSource
 
         tree, found, record = self.tree, self.input, self.tree.record
@@ -165,8 +166,8 @@ class Ingest:
                 options = replace(options, cursor=mark.cursor["column"])
             report = self._report(plan.layout, plan.settings, options)
             report.skipped_columns = plan.skipped_columns
-            rules = RowRules(plan.layout, source.name, options.missing or "skip", means)
-            reading = Reading(rules, digested=not (options.cursor or plan.layout.tracks_rows))
+            encoder = Encoder(plan.layout, source.name, options.missing or "skip", means)
+            reading = ParsedRows(encoder, digested=not (options.cursor or plan.layout.tracks_rows))
             cleanup.callback(reading.close)
             if after:
                 reading.clear(after, history.marks[after.source].opening)

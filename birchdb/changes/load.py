@@ -7,8 +7,9 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass
 
 from birchdb.changes.inputs import Input, source_to_store
-from birchdb.changes.parsed import Reading, default_batch_size, only, usable
-from birchdb.changes.plan import Plan
+from birchdb.changes.parsed import ParsedRows, default_batch_size
+from birchdb.encoding.encoder import only, usable
+from birchdb.encoding.plan import Plan
 from birchdb.handle.job import Job
 from birchdb.handle.open_tree import OpenTree, Writer
 from birchdb.options import IngestOptions
@@ -29,7 +30,7 @@ class Load:
     input: Input
     options: IngestOptions
     plan: Plan
-    reading: Reading
+    reading: ParsedRows
     report: Ingested
     atomic: bool
 
@@ -48,7 +49,7 @@ class Load:
                 with begin() as writer:
                     self.plan.adopt(writer)
                     if self.job.verb != "insert":
-                        stored, means = writer.record.source, self.reading.rules.means
+                        stored, means = writer.record.source, self.reading.encoder.means
                         writer.amend(
                             source=source_to_store(stored, self.input, self.options, means)
                         )

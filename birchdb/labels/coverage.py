@@ -12,13 +12,13 @@ from birchdb.changes.append.recognition import Recognition
 from birchdb.changes.cursor.window import CursorState, Follower
 from birchdb.changes.inputs import Input
 from birchdb.changes.keyed.comparison import require_unique_keys
-from birchdb.changes.parsed import Reading, RowRules
-from birchdb.changes.plan import has_columns, select
+from birchdb.changes.parsed import ParsedRows
+from birchdb.encoding.encoder import Encoder
+from birchdb.encoding.plan import selection_for
 from birchdb.handle.open_tree import OpenTree
-from birchdb.sources.interface import Batch, Selection, Source
+from birchdb.sources.interface import Batch
 from birchdb.sources.table import TableSource
 from birchdb.store import marks
-from birchdb.store.catalog import TreeRecord
 from birchdb.store.marks import KEYED_ROWS, Mark
 from birchdb.store.rows import rows_per_page
 
@@ -35,18 +35,7 @@ class Coverage:
     is_spooled: bool = True  # The batches need no database, so another thread may take them.
 
 
-def rules_for(record: TreeRecord, source: str) -> RowRules:
-    stored = record.source
-    return RowRules(record.shape, source, stored.get("missing", "skip"), stored.get("means"))
-
-
-def selection_for(record: TreeRecord, source: Source, *, keys: bool = True) -> Selection:
-    """A label needs no weight, but a row that ingest skips for its weight is skipped here too."""
-    weight = record.shape.weight
-    return select(record, source, keys=keys, weight=bool(weight and has_columns(source, [weight])))
-
-
-def _spooled(reading: Reading, start: int = 0) -> Callable[[], Iterable[Batch]]:
+def _spooled(reading: ParsedRows, start: int = 0) -> Callable[[], Iterable[Batch]]:
     return partial(reading.batches, start=start)
 
 
@@ -78,7 +67,7 @@ def stored_rows(tree: OpenTree, only_new: bool) -> Coverage:
 
 
 def source_rows(
-    tree: OpenTree, found: Input, reading: Reading | None, only_new: bool, cleanup: ExitStack
+    tree: OpenTree, found: Input, reading: ParsedRows | None, only_new: bool, cleanup: ExitStack
 ) -> Coverage:
     """`reading` has the rows that an ingest has just parsed, which may be all that is needed."""
     if found.table:
@@ -89,7 +78,7 @@ def source_rows(
     if reading and (coverage := _by_content(tree, found, reading, only_new)):
         return coverage
     record = tree.record
-    reading = cleanup.enter_context(closing(Reading(rules_for(record, found.name))))
+    reading = cleanup.enter_context(closing(ParsedRows(Encoder.stored(record, found.name))))
     with found.opened(baskets=record.shape.kind == "baskets") as source:
         reading.read(source.batches(selection_for(record, source)))
     require_unique_keys(reading)
@@ -100,7 +89,9 @@ def source_rows(
     return coverage
 
 
-def _by_content(tree: OpenTree, found: Input, reading: Reading, only_new: bool) -> Coverage | None:
+def _by_content(
+    tree: OpenTree, found: Input, reading: ParsedRows, only_new: bool
+) -> Coverage | None:
     """None if it takes rows from before those that were read."""
     with tree.reading() as access:
         recognition = Recognition(access, found, reading)
@@ -130,7 +121,7 @@ def _past_cursor(
     tree: OpenTree,
     found: Input,
     followed: Mark,
-    reading: Reading | None,
+    reading: ParsedRows | None,
     only_new: bool,
     cleanup: ExitStack,
 ) -> Coverage:
@@ -144,8 +135,8 @@ def _past_cursor(
     if reading and reading.cursor_moves and reading.cursor_moves[0] == start.position():
         position = reading.cursor_moves[1]
     else:
-        rules = rules_for(record, found.name)
-        reading = cleanup.enter_context(closing(Reading(rules, digested=False)))
+        encoder = Encoder.stored(record, found.name)
+        reading = cleanup.enter_context(closing(ParsedRows(encoder, digested=False)))
         with found.opened(baskets=record.shape.kind == "baskets") as source:
             assert isinstance(source, TableSource)
             follower = Follower(source, selection_for(record, source), start)
@@ -160,7 +151,7 @@ def _past_cursor(
     return Coverage(name, _spooled(reading), reading.n_rows, mark, not last, first_row, may_overlap)
 
 
-def _keyed(tree: OpenTree, found: Input, reading: Reading, only_new: bool) -> Coverage:
+def _keyed(tree: OpenTree, found: Input, reading: ParsedRows, only_new: bool) -> Coverage:
     def unlabelled() -> Iterator[Batch]:
         for batch in reading.batches():
             wanted = np.ones(len(batch), bool)

@@ -11,8 +11,8 @@ from birchdb.cf.features import Features
 from birchdb.changes.dask.ledger import Ledger
 from birchdb.changes.dask.tasks import Task, label_rows
 from birchdb.changes.dask.workers import Workers
+from birchdb.encoding.encoder import Encoder
 from birchdb.handle.open_tree import Access, OpenTree
-from birchdb.labels.coverage import rules_for
 from birchdb.labels.renew import Renewal
 from birchdb.methods.models.interface import Labels, Model
 from birchdb.methods.models.prototypes import NearestPrototype
@@ -32,13 +32,13 @@ class PartitionRows:
 
     def sums(self, model: NearestPrototype) -> Features:
         visits = self.workers.visits(
-            "Refining the centres", self._errand(partial(sums_near_centres, model))
+            "Refining the centres", self._task(partial(sums_near_centres, model))
         )
         return add_sums(model, (visit.result for _, visit in visits if visit.result is not None))
 
     def predictions(self, model: Model, run_id: int) -> Iterator[dict[str, Any]]:
         """The columns of TREE_labels, for each partition."""
-        task = self._errand(partial(label_rows, model))
+        task = self._task(partial(label_rows, model))
         none = Labels(np.empty(0, np.int64), np.empty(0), np.empty(0, bool))
         for partition, visit in self.workers.visits("Labelling partitions", task):
             answers = [
@@ -59,7 +59,7 @@ class PartitionRows:
             if last.get(each.source, {}).get("digest") == each.rows_digest
         ]
         task = ledger.task(
-            tree.record, rules_for(tree.record, name), partial(label_rows, model), done
+            tree.record, Encoder.stored(tree.record, name), partial(label_rows, model), done
         )
         staged, report = {}, Labelled(name, run_id)
         for partition, visit in self.workers.visits("Labelling partitions", task):
@@ -90,6 +90,6 @@ class PartitionRows:
             report.count(labels.cluster_ids, labels.is_outlier)
         return generation
 
-    def _errand(self, work: Any) -> Task:
+    def _task(self, work: Any) -> Task:
         record = self.tree.record
-        return Task(record, rules_for(record, self.workers.source.input.name), work)
+        return Task(record, Encoder.stored(record, self.workers.source.input.name), work)

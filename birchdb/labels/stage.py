@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from birchdb.changes.parsed import usable
+from birchdb.encoding.encoder import usable
 from birchdb.handle.open_tree import OpenTree, Writer
 from birchdb.labels.coverage import Coverage
 from birchdb.methods.models.interface import Labels, Model

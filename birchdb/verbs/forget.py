@@ -9,11 +9,12 @@ import numpy as np
 
 from birchdb.changes.inputs import Input
 from birchdb.changes.keyed.tracker import delete_rows
-from birchdb.changes.parsed import Reading, only, usable
+from birchdb.changes.parsed import ParsedRows
+from birchdb.encoding.encoder import Encoder, only, usable
+from birchdb.encoding.plan import selection_for
 from birchdb.errors import InvalidValueError
 from birchdb.handle.job import Job
 from birchdb.handle.open_tree import OpenTree, Writer
-from birchdb.labels.coverage import rules_for, selection_for
 from birchdb.progress import track
 from birchdb.results import Condensed
 from birchdb.sources.columns import match_columns
@@ -43,15 +44,15 @@ def forget_keys(tree: OpenTree, job: Job, keys: Any) -> int:
         names = ", ".join(key.name for key in layout.keys)
         raise InvalidValueError(f"each key of this tree is {len(layout.keys)} value(s): {names}")
     columns = [to_keys(objects(column)) for column in zip(*dict.fromkeys(rows), strict=True)]
-    rules = rules_for(tree.record, "the keys")
-    return _delete(tree, job, [rules.typed_keys(columns, 0)] if rows else [])
+    encoder = Encoder.stored(tree.record, "the keys")
+    return _delete(tree, job, [encoder.typed_keys(columns, 0)] if rows else [])
 
 
 def forget_source(tree: OpenTree, job: Job, found: Input, weights: Any) -> int:
     """All the source's rows leave, or none does."""
     record = tree.refresh()
     layout = record.shape
-    rules = rules_for(record, found.name)
+    encoder = Encoder.stored(record, found.name)
     if weights is not None and layout.tracks_rows:
         raise InvalidValueError("a keyed tree knows its rows' weights; leave weights out")
     if weights is None and record.aged_at is not None:
@@ -59,12 +60,12 @@ def forget_source(tree: OpenTree, job: Job, found: Input, weights: Any) -> int:
             f"tree {record.name!r} ages, so its rows weigh less than they did; let them fade, or "
             "pass what each weighs now as `weights` from Python"
         )
-    with closing(Reading(rules)) as reading:
+    with closing(ParsedRows(encoder)) as reading:
         with found.opened(baskets=layout.kind == "baskets" and not layout.tracks_rows) as source:
             if layout.tracks_rows:
                 names = tuple(match_columns([key.name for key in layout.keys], source))
                 batches = source.batches(Selection(names, names, categorical=True))
-                keys = [rules.typed_keys(batch.keys, 0) for batch in batches]
+                keys = [encoder.typed_keys(batch.keys, 0) for batch in batches]
             else:
                 reading.read(source.batches(selection_for(record, source, keys=False)))
         if layout.tracks_rows:
@@ -73,7 +74,7 @@ def forget_source(tree: OpenTree, job: Job, found: Input, weights: Any) -> int:
             return _subtract(tree, job, reading.batches())
         weights = as_weights(weights, reading.n_rows)
         weighted = (replace(rows, weights=weights) for rows in reading.batches(reading.n_rows))
-        return _subtract(tree, job, (rules.checked(rows, 0)[0] for rows in weighted))
+        return _subtract(tree, job, (encoder.checked(rows, 0)[0] for rows in weighted))
 
 
 def _delete(tree: OpenTree, job: Job, chunks: list[Keys]) -> int:

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from birchdb.arrays import Floats
-from birchdb.changes.parsed import RowRules, only
-from birchdb.changes.plan import Plan, is_bare_matrix, plan_ingest, require_same_columns, select
+from birchdb.encoding.encoder import Encoder, only
+from birchdb.encoding.plan import Plan, is_bare_matrix, plan_ingest, require_same_columns, select
 from birchdb.errors import InvalidValueError
 from birchdb.handle.job import Job
 from birchdb.handle.open_tree import OpenTree
@@ -89,7 +89,7 @@ def _add(tree: OpenTree, plan: Plan | None, layout: Layout, batch: Batch) -> Non
 
 def _explain(layout: Layout, batch: Batch) -> None:
     """The engine finds a bad value quickly; this says where it is, in the tree's own names."""
-    RowRules(layout, "the batch", "error", first_row=0).checked(batch, 0)
+    Encoder(layout, "the batch", "error", first_row=0).checked(batch, 0)
 
 
 def _upsert(tree: OpenTree, data: Any, weights: Any, columns: ColumnOptions) -> None:

@@ -10,8 +10,8 @@ import numpy as np
 from birchdb import clock
 from birchdb.cf.features import Features
 from birchdb.changes.keyed.tracker import upsert_rows
-from birchdb.changes.parsed import RowRules
 from birchdb.changes.provenance import Provenance
+from birchdb.encoding.encoder import Encoder
 from birchdb.errors import ConflictError, CorruptionError, InvalidValueError
 from birchdb.handle.job import Job
 from birchdb.handle.open_tree import Access, OpenTree, Writer, half_lives_due
@@ -204,7 +204,7 @@ def _add_rows(source: Access, writer: Writer, positions: list[int]) -> dict[str,
     """Keyed trees merge row by row, so a key that is in both counts once."""
     name, theirs = source.record.name, _key_names(source.record)
     order = [theirs.index(key) for key in _key_names(writer.record)]
-    rules = RowRules(writer.record.shape, f"tree {name!r}")
+    rules = Encoder(writer.record.shape, f"tree {name!r}")
     count = source.rows.count()
     writer.rows.expect(count)
 

@@ -9,11 +9,11 @@ import numpy as np
 
 from birchdb.arrays import Ints
 from birchdb.changes.inputs import Input
-from birchdb.changes.parsed import Reading
-from birchdb.changes.plan import has_columns, is_bare_matrix
+from birchdb.changes.parsed import ParsedRows
 from birchdb.compiled.threads import map_ranges
+from birchdb.encoding.encoder import Encoder
+from birchdb.encoding.plan import has_columns, is_bare_matrix, selection_for
 from birchdb.handle.open_tree import OpenTree
-from birchdb.labels.coverage import rules_for, selection_for
 from birchdb.labels.stage import label_batch
 from birchdb.methods.models.interface import Model
 from birchdb.methods.models.prototypes import NearestPrototype
@@ -87,15 +87,15 @@ class Predictor:
 
     def _batches(self, found: Input, keys: bool) -> Generator[Batch, None, None]:
         record, position = self.tree.record, 0
-        rules = rules_for(record, found.name)
-        with closing(Reading(rules, digested=False)) as reading:
+        encoder = Encoder.stored(record, found.name)
+        with closing(ParsedRows(encoder, digested=False)) as reading:
             with found.opened(baskets=record.shape.kind == "baskets") as source:
                 has_keys = keys and has_columns(source, [key.name for key in record.shape.keys])
                 batches = source.batches(selection_for(record, source, keys=has_keys))
-                if keys or (rules.missing == "mean" and rules.means is None):
+                if keys or (encoder.missing == "mean" and encoder.means is None):
                     reading.read(batches)
                 for batch in batches:  # Unless they have gone into the spool.
-                    yield rules.filled(rules.checked(batch, position)[0])
+                    yield encoder.filled(encoder.checked(batch, position)[0])
                     position += len(batch)
             if not position:
-                yield from reading.batches() if reading.n_rows else [reading.no_rows()]
+                yield from reading.batches() if reading.n_rows else [encoder.no_rows()]

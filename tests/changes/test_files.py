@@ -12,7 +12,7 @@ import pyarrow as pa
 import pytest
 
 from birchdb.changes.digests import extended
-from birchdb.changes.parsed import Reading
+from birchdb.changes.parsed import ParsedRows
 from birchdb.errors import SourceError
 from birchdb.sources.interface import Batch
 from tests.changes.helpers import (
@@ -39,8 +39,8 @@ def log(tmp_path):
 @pytest.fixture
 def parsed(monkeypatch):
     """The size of each batch that is parsed."""
-    sizes, add = [], Reading._add
-    monkeypatch.setattr(Reading, "_add", lambda *both: sizes.append(len(both[1])) or add(*both))
+    sizes, add = [], ParsedRows._add
+    monkeypatch.setattr(ParsedRows, "_add", lambda *both: sizes.append(len(both[1])) or add(*both))
     return sizes
 
 
@@ -203,14 +203,14 @@ def test_half_a_basket_is_taken_back(lite, path, tmp_path):
 
 @pytest.mark.parametrize("is_rewritten", [False, True])
 def test_a_file_changes_while_it_is_read(lite, log, monkeypatch, is_rewritten):
-    read = Reading.read
+    read = ParsedRows.read
 
     def changing(*arguments):
         write_csv(log, ROWS[is_rewritten:])
         read(*arguments)
 
     with monkeypatch.context() as patch:
-        patch.setattr(Reading, "read", changing)
+        patch.setattr(ParsedRows, "read", changing)
         if is_rewritten:
             with pytest.raises(SourceError):
                 lite.ingest("t", log)

@@ -9,7 +9,7 @@ import pandas as pd
 import pytest
 
 import birchdb
-from birchdb.changes.parsed import Reading
+from birchdb.changes.parsed import ParsedRows
 from birchdb.errors import InvalidValueError, SourceError
 from tests.changes.helpers import (
     add_rows,
@@ -181,7 +181,7 @@ def test_an_unchanged_keyed_file_is_not_parsed_until_the_tree_changes(lite, tmp_
     file.write_text("code,a\nx,1\ny,2\nz,3\n")
     lite.run("t", file, key="code", k=2)
     with monkeypatch.context() as patch:
-        patch.delattr(Reading, "read")
+        patch.delattr(ParsedRows, "read")
         assert not lite.run("t").is_new
     lite.tree("t").forget(keys=["y"])
     assert lite.ingest("t").added == 1

@@ -6,7 +6,7 @@ from typing import Any
 
 from birchdb.changes.digests import Opening
 from birchdb.changes.inputs import Input
-from birchdb.changes.parsed import Reading
+from birchdb.changes.parsed import ParsedRows
 from birchdb.errors import SourceError
 from birchdb.handle.open_tree import Access
 from birchdb.store import marks
@@ -21,7 +21,7 @@ class Recognition:
     """How the rows just read relate to the sources that the tree has seen."""
 
     def __init__(
-        self, access: Access, found: Input, reading: Reading, *, as_new: bool | None = False
+        self, access: Access, found: Input, reading: ParsedRows, *, as_new: bool | None = False
     ) -> None:
         self._input = found
         self._reading = reading

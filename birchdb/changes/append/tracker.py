@@ -8,7 +8,7 @@ import orjson
 from birchdb.changes.append.recognition import Recognition
 from birchdb.changes.keyed.comparison import require_unique_keys
 from birchdb.changes.load import Load, OvertakenError
-from birchdb.changes.parsed import only, usable
+from birchdb.encoding.encoder import only, usable
 from birchdb.handle.open_tree import Access, Writer
 from birchdb.progress import track
 from birchdb.sources.interface import Source

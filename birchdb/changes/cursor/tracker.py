@@ -8,8 +8,8 @@ from dataclasses import replace
 from birchdb.changes.cursor.window import CursorState, Follower, RefilledError
 from birchdb.changes.keyed.comparison import require_unique_keys
 from birchdb.changes.load import Load, OvertakenError
-from birchdb.changes.plan import has_columns
 from birchdb.changes.spool import Spool
+from birchdb.encoding.plan import has_columns
 from birchdb.errors import SourceError
 from birchdb.handle.open_tree import Writer
 from birchdb.progress import track

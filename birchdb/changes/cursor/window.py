@@ -23,8 +23,8 @@ from birchdb import clock
 from birchdb.arrays import Flags
 from birchdb.changes.cursor.gaps import Gaps
 from birchdb.changes.digests import DISTINCTIVE_ROWS, Hashes, hashes_of, row_hashes
-from birchdb.changes.plan import has_columns
 from birchdb.changes.spool import Spool
+from birchdb.encoding.plan import has_columns
 from birchdb.errors import InvalidValueError, SourceError
 from birchdb.sources.columns import match_columns
 from birchdb.sources.interface import Batch, Selection

@@ -8,8 +8,8 @@ from birchdb.changes.dask.ledger import Ledger
 from birchdb.changes.dask.tasks import Task, Visit, summarise
 from birchdb.changes.dask.workers import Workers
 from birchdb.changes.inputs import source_to_store, with_stored
-from birchdb.changes.parsed import RowRules
-from birchdb.changes.plan import Plan, plan_ingest
+from birchdb.encoding.encoder import Encoder
+from birchdb.encoding.plan import Plan, plan_ingest
 from birchdb.errors import ConflictError, InvalidValueError, SourceError
 from birchdb.handle.job import Job
 from birchdb.handle.open_tree import OpenTree, Writer
@@ -39,7 +39,7 @@ class PartitionIngest:
             raise InvalidValueError(f"{min(unused)} does not apply to partitions")
         self.options = with_stored(self.tree, found, self.options)
         plan = self._plan()
-        ledger, task = self._errand(plan)
+        ledger, task = self._task(plan)
         report = Ingested(found.name, "append", plan.settings.scale, plan.layout.columns, [])
         report.skipped_columns, report.dry_run = plan.skipped_columns, self.dry_run
         rows_met = 0
@@ -93,7 +93,7 @@ class PartitionIngest:
             )
         return plan
 
-    def _errand(self, plan: Plan) -> tuple[Ledger, Task]:
+    def _task(self, plan: Plan) -> tuple[Ledger, Task]:
         record, name = self.tree.record, self.workers.source.input.name
         ledger, metric = Ledger([], []), None
         if record.layout and record.layout.is_numeric:
@@ -108,11 +108,11 @@ class PartitionIngest:
         done = [
             each for each in ledger.contents if ledger.marks[each.source].rows_done >= each.n_rows
         ]
-        rules = RowRules(
+        encoder = Encoder(
             plan.layout, name, self.options.missing or "skip", record.source.get("means")
         )
         shaped = replace(record, layout=plan.layout)
-        return ledger, ledger.task(shaped, rules, partial(summarise, plan.settings, metric), done)
+        return ledger, ledger.task(shaped, encoder, partial(summarise, plan.settings, metric), done)
 
     def _tally(self, report: Ingested, visit: Visit, rows_met: int) -> None:
         added = visit.result[1]

@@ -6,7 +6,7 @@ from typing import Any, Self
 
 from birchdb.changes.dask.tasks import Task, Visit
 from birchdb.changes.dask.workers import Partition
-from birchdb.changes.parsed import RowRules
+from birchdb.encoding.encoder import Encoder
 from birchdb.handle.open_tree import Access
 from birchdb.store import marks
 from birchdb.store.catalog import TreeRecord
@@ -33,10 +33,10 @@ class Ledger:
         tx, tree_id = access.tx, access.tree_id
         return cls(marks.all_marks(tx, tree_id), marks.all_contents(tx, tree_id))
 
-    def task(self, record: TreeRecord, rules: RowRules, work: Any, done: list[Content]) -> Task:
+    def task(self, record: TreeRecord, encoder: Encoder, work: Any, done: list[Content]) -> Task:
         return Task(
             record,
-            rules,
+            encoder,
             work,
             frozenset(content.n_rows for content in self.contents),
             frozenset(content.rows_digest for content in done),

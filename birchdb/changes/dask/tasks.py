@@ -10,9 +10,10 @@ import numpy as np
 from birchdb.cf.features import Features
 from birchdb.changes.digests import Opening
 from birchdb.changes.inputs import Input
-from birchdb.changes.parsed import Reading, RowRules, only, usable
+from birchdb.changes.parsed import ParsedRows
+from birchdb.encoding.encoder import Encoder, only, usable
+from birchdb.encoding.plan import selection_for
 from birchdb.errors import InvalidValueError
-from birchdb.labels.coverage import selection_for
 from birchdb.labels.stage import label_batch
 from birchdb.methods.models.interface import Labels, Model
 from birchdb.sources.interface import Batch
@@ -26,7 +27,7 @@ from birchdb.tree.settings import TreeSettings
 @dataclass(frozen=True)
 class Task:
     record: TreeRecord
-    rules: RowRules
+    encoder: Encoder
     work: Callable[[Layout, Iterable[Batch]], Any]
     lengths: frozenset[int] = frozenset()  # Of the contents that the tree knows.
     done: frozenset[str] = frozenset()  # Digests of rows that are likely to need no work.
@@ -34,7 +35,7 @@ class Task:
     start: int | None = None  # Where the work must begin, whatever is likely.
 
     def __post_init__(self) -> None:
-        if self.rules.layout.keys or not self.rules.layout.is_numeric:
+        if self.encoder.layout.keys or not self.encoder.layout.is_numeric:
             raise InvalidValueError(
                 "workers send summaries, not rows, so partitions need a numeric tree without a key"
             )
@@ -55,7 +56,7 @@ def perform(task: Task, name: str, data: Any) -> Visit:
     known = task.done_files.get(found.file_print[1] or "")
     if known and task.start is None:
         return Visit(known, {known.n_rows: known.rows_digest}, known.n_rows)
-    with closing(Reading(replace(task.rules, source=name))) as reading:
+    with closing(ParsedRows(replace(task.encoder, source=name))) as reading:
         if isinstance(data, str) or len(data):
             with found.opened(baskets=False) as source:
                 reading.read(source.batches(selection_for(task.record, source)))
@@ -66,7 +67,7 @@ def perform(task: Task, name: str, data: Any) -> Visit:
         result, opening = None, Opening(None)
         if start < reading.n_rows:
             opening.update(next(iter(reading.batches(start=start))))
-            result = task.work(task.rules.layout, reading.batches(start=start))
+            result = task.work(task.encoder.layout, reading.batches(start=start))
         n_bytes, bytes_digest = found.settled_print()
         content = Content(
             "", 1, reading.n_rows, reading.digest, reading.is_distinctive, n_bytes, bytes_digest

@@ -12,7 +12,7 @@ import numpy as np
 from birchdb.arrays import Flags, Ints
 from birchdb.changes.bins import Bins
 from birchdb.changes.digests import Hashes, key_hashes, value_digests
-from birchdb.changes.parsed import Reading
+from birchdb.changes.parsed import ParsedRows
 from birchdb.errors import SourceError
 from birchdb.store.rows import Keys
 
@@ -30,8 +30,8 @@ def repeated_key(source: str, key: tuple[Any, ...]) -> SourceError:
     return SourceError(f"{source} has the key {shown} more than once; a key must be unique")
 
 
-def require_unique_keys(reading: Reading) -> None:
-    if not reading.rules.layout.keys or reading.n_rows - reading.first_row < 2:
+def require_unique_keys(reading: ParsedRows) -> None:
+    if not reading.encoder.layout.keys or reading.n_rows - reading.first_row < 2:
         return
     with closing(_bins_for(reading)) as bins:
         _deal(bins, ((keys, 0) for keys in reading.key_batches()))
@@ -39,7 +39,7 @@ def require_unique_keys(reading: Reading) -> None:
             _require_no_repeat(reading, np.sort(_records(bins, number)["key"]))
 
 
-def compare(reading: Reading, stored: Digested) -> tuple[Flags, Flags]:
+def compare(reading: ParsedRows, stored: Digested) -> tuple[Flags, Flags]:
     """Which of the source's rows are not stored as they are, and which stored keys it lacks.
 
     A key that the source repeats is an error.
@@ -61,7 +61,7 @@ def compare(reading: Reading, stored: Digested) -> tuple[Flags, Flags]:
     return differs, is_absent
 
 
-def _bins_for(reading: Reading) -> Bins:
+def _bins_for(reading: ParsedRows) -> Bins:
     return Bins(min(reading.n_rows // _ROWS_PER_BIN + 1, _MOST_BINS))
 
 
@@ -86,12 +86,12 @@ def _by_key(records: Any) -> Any:
     return records.take(np.argsort(records["key"]))
 
 
-def _require_no_repeat(reading: Reading, ascending: Hashes) -> None:
+def _require_no_repeat(reading: ParsedRows, ascending: Hashes) -> None:
     """Equal hashes only raise the suspicion. The keys themselves decide."""
     suspects, seen = ascending[1:][ascending[1:] == ascending[:-1]], set()
     for keys in reading.key_batches() if len(suspects) else ():
         rows = np.isin(key_hashes(keys)[0], suspects)
         for key in zip(*(column[rows].tolist() for column in keys), strict=True):
             if key in seen:
-                raise repeated_key(reading.rules.source, key)
+                raise repeated_key(reading.encoder.source, key)
             seen.add(key)

@@ -12,7 +12,8 @@ import numpy as np
 
 from birchdb.arrays import Flags
 from birchdb.changes.bins import Bins
-from birchdb.changes.parsed import Reading, default_batch_size, only
+from birchdb.changes.parsed import ParsedRows, default_batch_size
+from birchdb.encoding.encoder import only
 from birchdb.sources.interface import Batch
 
 _MOST_RANGES = 256
@@ -20,9 +21,9 @@ _RANGES_PER_BATCH = 4
 _SAMPLE_KEYS = 10_000
 
 
-def by_key_range(reading: Reading, wanted: Flags | None, size: int) -> Iterator[Batch]:
+def by_key_range(reading: ParsedRows, wanted: Flags | None, size: int) -> Iterator[Batch]:
     """The wanted rows, or all. Their order does not depend on which are wanted."""
-    usual = default_batch_size(reading.rules.layout)
+    usual = default_batch_size(reading.encoder.layout)
     bounds = _bounds(reading, usual) if reading.n_rows > usual else None
     if bounds is None:
         yield from _chosen(reading, wanted, size)
@@ -33,7 +34,7 @@ def by_key_range(reading: Reading, wanted: Flags | None, size: int) -> Iterator[
         yield from _resized((piece for n in range(bins.count) for piece in bins.pieces(n)), size)
 
 
-def _bounds(reading: Reading, batch_rows: int) -> Any:
+def _bounds(reading: ParsedRows, batch_rows: int) -> Any:
     """Values of the first key column that part the rows evenly. None if those are in order."""
     step = reading.n_rows // _SAMPLE_KEYS + 1
     sample = np.concatenate([keys[0][::step].copy() for keys in reading.key_batches()])
@@ -44,10 +45,10 @@ def _bounds(reading: Reading, batch_rows: int) -> Any:
     return ascending[np.arange(1, count) * len(sample) // count]
 
 
-def _chosen(reading: Reading, wanted: Flags | None, size: int) -> Iterator[Batch]:
+def _chosen(reading: ParsedRows, wanted: Flags | None, size: int) -> Iterator[Batch]:
     if wanted is None:
         return reading.batches(size)
-    step = default_batch_size(reading.rules.layout)
+    step = default_batch_size(reading.encoder.layout)
     starts = range(0, reading.n_rows, step)
     pairs = zip(starts, reading.batches(step), strict=True)
     return _resized((only(batch, wanted[start : start + step]) for start, batch in pairs), size)

@@ -13,8 +13,9 @@ from birchdb.changes.digests import value_digests
 from birchdb.changes.keyed import comparison
 from birchdb.changes.keyed.key_order import by_key_range
 from birchdb.changes.load import Load
-from birchdb.changes.parsed import default_batch_size, only, usable
+from birchdb.changes.parsed import default_batch_size
 from birchdb.changes.spool import Spool
+from birchdb.encoding.encoder import only, usable
 from birchdb.errors import SourceError
 from birchdb.handle.open_tree import Access, Writer
 from birchdb.progress import track

@@ -161,6 +161,12 @@ def select(
     return Selection(tuple(names), tuple(key_names), weight_name, not layout.is_numeric)
 
 
+def selection_for(record: TreeRecord, source: Source, *, keys: bool = True) -> Selection:
+    """A label needs no weight, but a row that ingest skips for its weight is skipped here too."""
+    weight = record.shape.weight
+    return select(record, source, keys=keys, weight=bool(weight and has_columns(source, [weight])))
+
+
 def _has_made_up_names(layout: Layout, source: Source) -> bool:
     """Whether x0, x1, ... name the same columns on both sides."""
     if layout.is_named:

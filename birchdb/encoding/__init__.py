@@ -1,0 +1,1 @@
+"""The only way in for values: which columns a tree takes, and what it makes of each."""

@@ -1,0 +1,85 @@
+"""What a tree accepts as a row, and what it makes of a missing value."""
+
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+import numpy as np
+
+from birchdb.arrays import Flags
+from birchdb.encoding.keys import typed_key
+from birchdb.encoding.kinds import find_kind
+from birchdb.errors import SourceError
+from birchdb.limits import MAX_WEIGHT
+from birchdb.sources.interface import Batch
+from birchdb.store.catalog import TreeRecord
+from birchdb.store.layout import Layout
+
+
+@dataclass(frozen=True)
+class Encoder:
+    layout: Layout
+    source: str
+    missing: str = "skip"
+    means: list[float] | None = None
+    first_row: int = 1  # Files count their rows from 1, and Python from 0.
+
+    @classmethod
+    def stored(cls, record: TreeRecord, source: str) -> Self:
+        stored = record.source
+        return cls(record.shape, source, stored.get("missing", "skip"), stored.get("means"))
+
+    def checked(self, batch: Batch, position: int) -> tuple[Batch, Flags | None]:
+        """The batch with its keys in the tree's types, and its missing values if it has any."""
+        kind, weights = find_kind(self.layout.kind), batch.weights
+        values, holes, faults = kind.inspect(batch.values)
+        batch = replace(batch, values=values, keys=self.typed_keys(batch.keys, position))
+        if weights is not None:
+            outside = (weights < 0) | (weights > MAX_WEIGHT)
+            self._refuse(batch, position, outside, f"a weight from 0 to {MAX_WEIGHT:g}")
+            if self.missing == "error":
+                self._refuse(batch, position, np.isnan(weights), "a weight")
+        self._refuse(batch, position, faults, kind.EXPECTED)
+        if self.missing == "error":
+            self._refuse(batch, position, holes, "a value, and missing ones are refused")
+        return batch, holes
+
+    def typed_keys(self, keys: list[Any], position: int) -> list[Any]:
+        pairs = zip(self.layout.keys, keys, strict=False)
+        return [typed_key(key, values, self.source, position) for key, values in pairs]
+
+    def filled(self, batch: Batch) -> Batch:
+        if self.missing not in ("mean", "zero"):
+            return batch
+        filling = np.array(self.means if self.missing == "mean" else 0.0)
+        return replace(batch, values=np.where(np.isnan(batch.values), filling, batch.values))
+
+    def no_rows(self) -> Batch:
+        values: Any = np.empty((0, self.layout.width), find_kind(self.layout.kind).DTYPE)
+        return Batch(values, [np.empty(0, object) for _ in self.layout.keys])
+
+    def _refuse(self, batch: Batch, position: int, faults: Flags | None, expected: str) -> None:
+        if faults is None or not faults.any():
+            return
+        row, *column = np.argwhere(faults)[0]
+        place = f"column {self.layout.feature_names[column[0]]!r}" if column else "the weight"
+        value = batch.values[row, column[0]] if column else np.asarray(batch.weights)[row]
+        which = f"row {position + row + self.first_row:,}"
+        if batch.keys:
+            which = "the row with key " + ", ".join(
+                repr(key[row : row + 1].tolist()[0]) for key in batch.keys
+            )
+        raise SourceError(f"{self.source}, {which}, {place}: found {value}; expected {expected}")
+
+
+def usable(layout: Layout, batch: Batch) -> Flags:
+    """The rows that count: those with enough values, and with weight."""
+    rows = find_kind(layout.kind).has_enough(batch.values)
+    return rows if batch.weights is None else rows & (batch.weights > 0)
+
+
+def only(batch: Batch, rows: Flags) -> Batch:
+    return batch if rows.all() else batch[rows]
+
+
+def counted(layout: Layout, batch: Batch) -> Batch:
+    return only(batch, usable(layout, batch))
