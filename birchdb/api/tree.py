@@ -5,7 +5,6 @@ from __future__ import annotations
 import os
 from collections.abc import Iterator
 from contextlib import ExitStack, closing
-from dataclasses import replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
@@ -13,34 +12,28 @@ from birchdb.changes.inputs import require, resolved
 from birchdb.errors import InvalidValueError
 from birchdb.handle.job import Job
 from birchdb.handle.open_tree import OpenTree
-from birchdb.handle.tree_options import kind_of, require_agreement
-from birchdb.labels.renew import LocalRows
 from birchdb.options import (
-    INGEST_OPTIONS,
-    RUN_OPTIONS,
     ClusterOptions,
     ColumnOptions,
     CutOptions,
-    LabelOptions,
     Policy,
     ReadingOptions,
     TreeOptions,
-    WorkerOptions,
     split_options,
 )
 from birchdb.results import Condensed, Ingested, Labelled, Maintained, Merged, Run
 from birchdb.store.db.connection import Store
 from birchdb.store.pages import page_reads
-from birchdb.verbs import run as runs
-from birchdb.verbs.feeds import feeding
+from birchdb.verbs.cluster import cluster, latest
+from birchdb.verbs.cut import cut
 from birchdb.verbs.info import describe
+from birchdb.verbs.ingest import ingest
+from birchdb.verbs.run import run
 
 if TYPE_CHECKING:
     from birchdb.arrays import Floats, Ints
     from birchdb.cf.features import Features
     from birchdb.verbs.predict import Predictor
-
-_SOURCE_OPTIONS = (ReadingOptions, WorkerOptions)
 
 
 class Tree:
@@ -71,7 +64,7 @@ class Tree:
 
     @property
     def last_run(self) -> Run | None:
-        return runs.latest(self._tree) if self._tree.refresh().run_id else None
+        return latest(self._tree) if self._tree.refresh().run_id else None
 
     def insert(self, data: Any, weights: Any = None, **columns: Any) -> None:
         """Add an array's or a frame's rows in one durable transaction. NaN is refused."""
@@ -81,23 +74,18 @@ class Tree:
 
     def ingest(self, source: Any = None, *, dry_run: bool = False, **options: Any) -> Ingested:
         """Phase 1: count each of a source's rows exactly once, in batches that resume."""
-        reading, workers, columns, ingesting, shaping = split_options(options, *INGEST_OPTIONS)
-        with (
-            Job(self._tree, "ingest", logged=not dry_run) as job,
-            feeding(self._tree, source, reading, workers) as feed,
-        ):
-            return feed.ingest(job, columns, ingesting, shaping.given(), dry_run)
+        return ingest(self._tree, source, options, dry_run)
 
     def cluster(self, k: Any = None, method: Any = None, **options: Any) -> Run:
         """Phase 3: group the leaf entries, and publish the clusters as a new run."""
         (given,) = split_options({"k": k, "method": method, **options}, ClusterOptions)
         with Job(self._tree, "cluster"):
-            return runs.cluster(self._tree, given)
+            return cluster(self._tree, given)
 
     def cut(self, k: Any = None, *, distance_threshold: float | None = None) -> Run:
         """Cut the last run's hierarchy at another k or distance, without clustering again."""
         with Job(self._tree, "cut"):
-            return runs.cut(self._tree, CutOptions(k, distance_threshold))
+            return cut(self._tree, CutOptions(k, distance_threshold))
 
     def linkage(self) -> Floats:
         """The last run's merges, as a SciPy linkage matrix."""
@@ -108,31 +96,13 @@ class Tree:
 
     def label(self, source: Any = None, **options: Any) -> Labelled:
         """Phase 4: fill TREE_labels, for the stored source or another."""
-        reading, workers, labelling = split_options(options, *_SOURCE_OPTIONS, LabelOptions)
-        tree = self._tree
-        is_given = source is not None or reading.given() or workers.given()
-        with Job(tree, "label"), ExitStack() as cleanup:
-            if tree.refresh().shape.tracks_rows and not is_given:
-                return runs.label(tree, LocalRows(tree, cleanup), labelling)
-            with feeding(tree, source, reading, workers) as feed:
-                return runs.label(tree, feed.rows(), labelling)
+        from birchdb.verbs.label import label
+
+        return label(self._tree, source, options)
 
     def run(self, source: Any = None, **options: Any) -> Run:
         """Ingest, cluster and label. With nothing new it returns the last run, and makes none."""
-        *groups, clustering, labelling = split_options(options, *RUN_OPTIONS)
-        reading, workers, columns, ingesting, shaping = groups
-        tree, tree_options = self._tree, shaping.given()
-        kind = kind_of(tree.record.options | tree_options)
-        runs.ask_of(tree, clustering, labelling.passes, kind=kind)  # Refuses before the ingest.
-        with Job(tree, "run") as job, feeding(tree, source, reading, workers) as feed:
-            ingested = None
-            if feed.exists or tree.record.layout is None or columns.given() or ingesting.given():
-                ingested = feed.ingest(job, columns, ingesting, tree_options)
-            require_agreement(tree.record, tree_options)
-            rows = feed.rows() if feed.exists or tree.record.shape.tracks_rows else None
-            return replace(
-                runs.cluster_and_label(tree, rows, clustering, labelling), ingested=ingested
-            )
+        return run(self._tree, source, options)
 
     def predict(self, source: Any = None, **options: Any) -> Ints:
         """Each row's cluster id, or -1 for a row that is skipped for a missing value."""
@@ -140,14 +110,12 @@ class Tree:
 
         if not options and (ids := self._predictor.ids_of_matrix(source)) is not None:
             return ids
-        with feeding(self._tree, source, *split_options(options, *_SOURCE_OPTIONS)) as feed:
-            parts = feed.predictions(self._predictor, keys=False)
-            return np.concatenate([part["cluster_id"] for part in parts])
+        parts = self._predictor.columns(source, options, keys=False)
+        return np.concatenate([part["cluster_id"] for part in parts])
 
     def predict_labels(self, source: Any = None, **options: Any) -> Iterator[dict[str, Any]]:
         """The columns of TREE_labels for a source, as a dictionary of arrays for each batch."""
-        with feeding(self._tree, source, *split_options(options, *_SOURCE_OPTIONS)) as feed:
-            yield from feed.predictions(self._predictor, keys=True)
+        return self._predictor.columns(source, options, keys=True)
 
     def forget(
         self, source: Any = None, weights: Any = None, *, keys: Any = None, **options: Any

@@ -16,10 +16,13 @@ from birchdb.errors import InvalidValueError, SourceError
 from birchdb.handle.open_tree import OpenTree
 from birchdb.limits import MAX_LINE_BYTES
 from birchdb.options import IngestOptions, ReadingOptions
+from birchdb.results import Ingested
 from birchdb.sources.interface import Source
 from birchdb.store.db.connection import Store
+from birchdb.store.layout import Layout
 from birchdb.store.marks import Content
 from birchdb.store.source_tables import table_name
+from birchdb.tree.settings import TreeSettings
 
 _FOR_EVERY_SOURCE: tuple[str, ...] = ("missing", "max_missing", "batch_size")
 _FOR_ONE_SOURCE = ("mode", "cursor", "lookback")
@@ -100,11 +103,12 @@ class Input:
             raise
 
     @contextmanager
-    def opened(self, *, baskets: bool, after: Content | None = None) -> Iterator[Source]:
+    def opened(self, kind: str, start: int = 0) -> Iterator[Source]:
         """A table is read on one snapshot, which must end before the job writes.
 
-        `after` is what a text file begins with; then only the lines that follow are read.
+        A text file is read from the byte `start` on.
         """
+        baskets = kind == "baskets"
         if self.store and self.table:
             from birchdb.sources.table import TableSource
 
@@ -116,13 +120,13 @@ class Input:
         options = ReadOptions(
             **self.options,
             baskets=baskets,
-            start=(after and after.n_bytes) or 0,
+            start=start,
             stop=self._n_bytes if self._status else None,
         )
         name = self.name if self.is_stream else None
         if self.path:
             self._is_lines = is_plain_text(self.path, options, name or self.path)
-        if after and not self._is_lines:
+        if start and not self._is_lines:
             raise SourceError(f"{self.name} can only be read from its start")
         yield open_source(self.data, options, name=name)
 
@@ -203,6 +207,30 @@ def source_to_store(
         stored |= {"name": found.name, "address": found.address}
     kept = {name: value for name, value in options.given().items() if name in names}
     return {**stored, **kept, "means": stored.get("means") or means}
+
+
+def blank_report(
+    layout: Layout, settings: TreeSettings, found: Input, options: IngestOptions
+) -> Ingested:
+    keys = [key.name for key in layout.keys]
+    return Ingested(found.name, _mode(layout, found, options), settings.scale, layout.columns, keys)
+
+
+def _mode(layout: Layout, found: Input, options: IngestOptions) -> str:
+    if options.lookback is not None and not options.cursor:
+        raise InvalidValueError("lookback needs a cursor")
+    if options.cursor and not found.table:
+        raise InvalidValueError("a cursor is for tables; a file's new rows are found without one")
+    if not layout.tracks_rows:
+        if options.mode not in (None, "append"):
+            why = "a cursor only appends" if options.cursor else "this tree keeps no rows by key"
+            raise InvalidValueError(f"mode {options.mode} needs a tree made with a key; {why}")
+        return "append"
+    if options.cursor or options.mode == "append":
+        raise InvalidValueError(
+            "this tree keeps its rows by key, so it takes mode snapshot or upsert, and no cursor"
+        )
+    return options.mode or ("snapshot" if found.table else "upsert")
 
 
 def require(found: Input | None, tree: OpenTree) -> Input:

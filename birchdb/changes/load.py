@@ -1,38 +1,47 @@
-"""What the three ways to ingest share: the plan, the tallies, and adding rows to the summary."""
+"""The one loop of an ingest: each change is committed with its position, or only counted."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
-from dataclasses import dataclass
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+from itertools import chain, islice
+from typing import Any
 
-from birchdb.changes.inputs import Input, source_to_store
+from birchdb.changes.inputs import Input, blank_report, source_to_store
+from birchdb.changes.keyed.edits import count_edits, delete_rows, upsert_rows
 from birchdb.changes.parsed import ParsedRows, default_batch_size
-from birchdb.encoding.encoder import only, usable
-from birchdb.encoding.plan import Plan
+from birchdb.changes.tracker import Change
+from birchdb.encoding.encoder import Encoder, counted
+from birchdb.encoding.plan import Plan, plan_ingest
+from birchdb.errors import InvalidValueError
 from birchdb.handle.job import Job
 from birchdb.handle.open_tree import OpenTree, Writer
-from birchdb.options import IngestOptions
+from birchdb.handle.tree_options import kind_of
+from birchdb.options import ColumnOptions, IngestOptions
+from birchdb.progress import track
 from birchdb.results import Ingested
-from birchdb.sources.interface import Batch
-
-Begin = Callable[[], AbstractContextManager[Writer]]
-
-
-class OvertakenError(Exception):
-    """Another job has read the same source in the meantime, so this one must read it again."""
+from birchdb.sources.interface import Batch, Source
+from birchdb.store.pages import page_reads
 
 
 @dataclass
 class Load:
+    """`plan`, `encoder` and `report` are there once the source has been opened."""
+
     tree: OpenTree
     job: Job
     input: Input
+    columns: ColumnOptions
     options: IngestOptions
-    plan: Plan
-    reading: ParsedRows
-    report: Ingested
-    atomic: bool
+    tree_options: dict[str, Any]
+    dry_run: bool = False
+    plan: Plan = field(init=False)
+    encoder: Encoder = field(init=False)
+    report: Ingested = field(init=False)
+    n_due: int | None = None  # The rows to add, where the tracker knows.
+    to_remember: dict[str, Any] = field(default_factory=dict)  # Stored with the source.
 
     @property
     def rows_per_commit(self) -> int:
@@ -40,42 +49,104 @@ class Load:
         return self.options.batch_size or 4 * default_batch_size(self.plan.layout)
 
     @contextmanager
-    def commits(self) -> Iterator[Begin]:
-        """Each step also stores the tree's columns and the source, if they are not stored yet."""
-        with self.tree.commits(atomic=self.atomic) as begin:
+    def opened(self, found: Input, start: int = 0) -> Iterator[Source]:
+        record, options = self.tree.record, self.options
+        kind = record.layout.kind if record.layout else kind_of(record.options | self.tree_options)
+        if kind != "numeric" and options.missing in ("mean", "zero"):
+            raise InvalidValueError(f"missing={options.missing} is for numbers, not categories")
+        means = self._means() if options.missing == "mean" else None
+        with found.opened(kind, start) as source:
+            self.plan = plan = plan_ingest(record, source, self.columns, self.tree_options, options)
+            self.encoder = Encoder(plan.layout, source.name, options.missing or "skip", means)
+            if "report" not in vars(self):  # A load that was overtaken keeps its counts.
+                self.report = blank_report(plan.layout, plan.settings, self.input, options)
+                self.report.skipped_columns = plan.skipped_columns
+            yield source
 
-            @contextmanager
-            def step() -> Iterator[Writer]:
+    def accept(self, rows: ParsedRows, source_rows: int, earlier: int = 0) -> None:
+        """`earlier` counts the source's incomplete rows that were not read this time."""
+        rows.require_enough_values(self.options.missing_limit, source_rows, earlier)
+        self.encoder, self.report.missing = rows.encoder, rows.missing_counts
+
+    def perform(self, changes: Iterator[Change]) -> None:
+        # The source is read before the first change, and so before any lock is taken.
+        changes = chain(list(islice(changes, 1)), changes)
+        if self.dry_run:
+            for change in changes:
+                self._tally(self._rehearse(change))
+            return
+        is_atomic = self.input.is_stream or self.job.verb == "insert"
+        with (
+            self.tree.commits(atomic=is_atomic) as begin,
+            track("Adding rows", self.n_due) as advance,
+        ):
+            for change in changes:
                 with begin() as writer:
-                    self.plan.adopt(writer)
-                    if self.job.verb != "insert":
-                        stored, means = writer.record.source, self.reading.encoder.means
-                        writer.amend(
-                            source=source_to_store(stored, self.input, self.options, means)
-                        )
-                    yield writer
+                    counts = self._apply(writer, change)
+                self._tally(counts)
+                advance(counts.total())
 
-            yield step
+    def _apply(self, writer: Writer, change: Change) -> Counter[str]:
+        self.plan.adopt(writer)
+        if self.job.verb != "insert":
+            stored = source_to_store(
+                writer.record.source, self.input, self.options, self.encoder.means
+            )
+            writer.amend(source=stored | self.to_remember)
+        with change.move(writer) as are_new:
+            if self.plan.layout.tracks_rows:
+                deleted = sum(delete_rows(writer, batch.keys) for batch in change.removed)
+                counts = upsert_rows(writer, change.added, are_new=are_new)
+                counts["deleted"] += deleted
+            else:
+                counts = self._append(writer, change)
+        self.job.count(writer, **counts)
+        return counts
 
-    def tally(self, writer: Writer | None, **counts: int) -> None:
-        """Count rows in the report and, unless this is a dry run, in the job's row."""
+    def _rehearse(self, change: Change) -> Counter[str]:
+        if not (self.tree.record.layout and self.plan.layout.tracks_rows):
+            return self._append(None, change)
+        with self.tree.reading() as access:
+            return count_edits(access, change.added, change.removed)
+
+    def _append(self, writer: Writer | None, change: Change) -> Counter[str]:
+        counts: Counter[str] = Counter()
+        with ExitStack() as stack:
+            opened: list[Any] = []
+
+            def summary() -> Any:
+                assert writer
+                opened[:] = opened or [stack.enter_context(writer.summary())]
+                return opened[0]
+
+            for name, rows in self._countable(change, counts):
+                if writer and len(rows):
+                    edit = summary().insert if name == "added" else summary().forget_values
+                    edit(rows.values, rows.weights)
+            for entries, added, skipped in change.summarised:
+                counts.update(added=added, skipped=skipped)
+                if writer and added:
+                    summary().insert_features(entries)
+        return counts
+
+    def _countable(self, change: Change, counts: Counter[str]) -> Iterable[tuple[str, Batch]]:
+        for name, batches in (("deleted", change.removed), ("added", change.added)):
+            for batch in batches:
+                rows = counted(self.plan.layout, batch)
+                counts.update({name: len(rows), "skipped": len(batch) - len(rows)})
+                yield name, rows
+
+    def _tally(self, counts: Mapping[str, int]) -> None:
         for name, count in counts.items():
             setattr(self.report, name, getattr(self.report, name) + count)
-        if writer:
-            self.job.count(writer, **counts)
 
-    def append(self, writer: Writer | None, batches: Iterable[Batch]) -> None:
-        added = skipped = 0
-        with ExitStack() as stack:
-            summary = None
-            for batch in batches:
-                kept = only(batch, usable(self.plan.layout, batch))
-                if writer and len(kept):
-                    summary = summary or stack.enter_context(writer.summary())
-                    summary.insert(kept.values, kept.weights)
-                added, skipped = added + len(kept), skipped + len(batch) - len(kept)
-        self.tally(writer, added=added, skipped=skipped)
-
-    def require_enough_values(self, source_rows: int, earlier: int = 0) -> None:
-        self.reading.require_enough_values(self.options.missing_limit, source_rows, earlier)
-        self.report.missing = self.reading.missing_counts
+    def _means(self) -> list[float] | None:
+        """What fills missing values. A tree with rows has its own, whatever the source lacks."""
+        record = self.tree.record
+        means: list[float] | None = record.source.get("means")
+        if means is None and record.layout:
+            with self.tree.reading() as access:
+                if access.size().n_entries:
+                    total = page_reads.read_total(access.tx, access.tree_id, record.layout.width)
+                    means = total.mean[0].tolist()
+        return means

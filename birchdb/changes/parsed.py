@@ -2,15 +2,20 @@
 
 from bisect import bisect_right
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack
 from dataclasses import replace
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
 from birchdb.changes.digests import Opening, extended
+from birchdb.changes.inputs import Input
 from birchdb.changes.spool import RowSpool
 from birchdb.encoding.encoder import Encoder, usable
+from birchdb.encoding.encoder import only as only
+from birchdb.encoding.plan import selection_for
 from birchdb.errors import SourceError
+from birchdb.handle.open_tree import OpenTree
 from birchdb.progress import track
 from birchdb.sources.interface import Batch
 from birchdb.store.layout import Layout
@@ -29,8 +34,6 @@ class ParsedRows:
         self.encoder = encoder
         self._digested = digested
         self._spool = RowSpool()
-        # Where a cursor stood before and after these rows, if one read them.
-        self.cursor_moves: tuple[dict[str, Any], dict[str, Any]] | None = None
         self.clear()
 
     def clear(self, after: Content | None = None, opening: str | None = None) -> None:
@@ -147,5 +150,22 @@ class ParsedRows:
         for first in range(start, stop, size):
             yield self.encoder.filled(self._spool.rows(first, min(first + size, stop)))
 
-    def close(self) -> None:
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
         self._spool.close()
+
+
+def read_whole(tree: OpenTree, found: Input, cleanup: ExitStack) -> ParsedRows:
+    rows = cleanup.enter_context(ParsedRows(Encoder.stored(tree.record, found.name)))
+    with found.opened(tree.record.shape.kind) as source:
+        rows.read(source.batches(selection_for(tree.record, source)))
+    return rows
+
+
+def numbered(batches: Iterable[Batch], before: int = 0) -> Iterator[Batch]:
+    """Rows without a key take their numbers as one."""
+    for batch in batches:
+        yield batch if batch.keys else replace(batch, keys=[before + 1 + np.arange(len(batch))])
+        before += len(batch)

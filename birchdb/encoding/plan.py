@@ -9,7 +9,7 @@ from birchdb.errors import InvalidValueError, SourceError
 from birchdb.handle.open_tree import Writer
 from birchdb.handle.tree_options import contradiction, kind_of, require_agreement, settings_for
 from birchdb.limits import MAX_NARROW_FEATURES
-from birchdb.options import ColumnOptions
+from birchdb.options import ColumnOptions, IngestOptions
 from birchdb.sources.columns import Choice, choose_columns, match_columns
 from birchdb.sources.interface import Selection, Source
 from birchdb.store.catalog import TreeRecord
@@ -58,9 +58,7 @@ def plan_ingest(
     source: Source,
     given: ColumnOptions,
     tree_options: dict[str, Any],
-    *,
-    mode: str | None = None,
-    cursor: str | None = None,
+    ingesting: IngestOptions,
 ) -> Plan:
     from birchdb.sources.arrays import ArraySource
 
@@ -68,7 +66,7 @@ def plan_ingest(
     if record.layout and record.settings:
         require_same_columns(record, given)
         return Plan(record.layout, record.settings, select(record, source))
-    options = {**record.options, **tree_options}
+    options, cursor = {**record.options, **tree_options}, ingesting.cursor
     kind = kind_of(options)
     table: SourceTable | None = getattr(source, "table", None)
     keys = match_columns(given.key or (table.primary_key if table else []), source)
@@ -86,7 +84,7 @@ def plan_ingest(
     if kind == "baskets" and len(names) > 1:
         raise SourceError(f"{source.name} has several columns; name the baskets' with --columns")
     selection = Selection(tuple(names), tuple(keys), weight, kind != "numeric")
-    tracks_rows = bool(keys) and not cursor and mode != "append"
+    tracks_rows = bool(keys) and not cursor and ingesting.mode != "append"
     layout = _layout(kind, source, choice, _keys(source, table, selection), tracks_rows, weight)
     is_plain = layout.has_value_columns and not isinstance(source, ArraySource)
     settings = settings_for(options, layout.width, "standard" if is_plain else "none")

@@ -3,24 +3,24 @@
 from __future__ import annotations
 
 import logging
-from contextlib import ExitStack
-from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Protocol
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import partial
+from typing import TYPE_CHECKING, Any
 
-from birchdb.changes.ingest import Outcome
-from birchdb.changes.inputs import Input, require
+from birchdb.changes.tracked import Tracked
 from birchdb.handle.open_tree import Access, OpenTree
 from birchdb.results import Labelled
-from birchdb.runs.publish import Staged, publish
+from birchdb.runs.publish import publish
+from birchdb.sources.interface import Batch
 from birchdb.store import marks
 from birchdb.store.labels import Generation
+from birchdb.store.layout import Layout
 from birchdb.store.marks import KEYED_ROWS
 from birchdb.store.schema import tables
 
 if TYPE_CHECKING:
     from birchdb.cf.features import Features
-    from birchdb.labels.coverage import Coverage
-    from birchdb.methods.models.interface import Model
     from birchdb.methods.models.prototypes import NearestPrototype
     from birchdb.runs.draft import Draft
 
@@ -35,74 +35,6 @@ _QUESTION = (
     "assign",
     "neighbors",
 )
-
-
-class Rows(Protocol):
-    """The rows to label."""
-
-    def is_labelled(self, access: Access, renewal: Renewal) -> bool:
-        """Whether the labels are known to be complete, without reading a row."""
-
-    def sums(self, model: NearestPrototype) -> Features:
-        """One pass of refinement over all the rows."""
-
-    def stage(
-        self, model: Model, run_id: int, renewal: Renewal
-    ) -> tuple[list[Staged], Labelled]: ...
-
-
-@dataclass
-class LocalRows:
-    """A source that this process reads. Without one, the rows that a keyed tree stores."""
-
-    tree: OpenTree
-    cleanup: ExitStack
-    found: Input | None = None
-    ingested: Outcome | None = None
-    _coverages: dict[bool, Coverage] = field(default_factory=dict)
-
-    def is_labelled(self, access: Access, renewal: Renewal) -> bool:
-        content = self.ingested and self.ingested.content
-        if self.found is None:
-            source = KEYED_ROWS
-            stamp = marks.find_mark(access.tx, access.tree_id, KEYED_ROWS).rows_done
-            mark: dict[str, Any] = {"stamp": stamp}
-        elif content:
-            source, mark = content.source, {"rows": content.n_rows, "digest": content.rows_digest}
-        else:
-            return False
-        generations = access.labels.generations(source=source)
-        by_this_run = [each.run_id == access.record.run_id for each in generations]
-        if source in renewal.superseded:
-            return False
-        is_by_this_run = any(by_this_run) if renewal.keeps else all(by_this_run)
-        return bool(generations) and generations[-1].mark == mark and is_by_this_run
-
-    def sums(self, model: NearestPrototype) -> Features:
-        from birchdb.runs.refine import sums_near_centres
-
-        return sums_near_centres(model, self.tree.record.shape, self._coverage(False).batches())
-
-    def stage(self, model: Model, run_id: int, renewal: Renewal) -> tuple[list[Staged], Labelled]:
-        from birchdb.labels.stage import stage_labels
-
-        coverage = self._coverage(renewal.keeps)
-        if not (coverage.replacing or renewal.only_new(coverage.source)):
-            coverage = self._coverage(False)
-        staged, report = stage_labels(self.tree, model, run_id, coverage)
-        return [staged], report
-
-    def _coverage(self, only_new: bool) -> Coverage:
-        from birchdb.labels.coverage import source_rows, stored_rows
-
-        tree = self.tree
-        if self.found is None and tree.record.shape.tracks_rows:
-            return stored_rows(tree, only_new)
-        if only_new not in self._coverages:
-            found = require(self.found, tree)
-            reading = self.ingested.reading if self.ingested else None
-            self._coverages[only_new] = source_rows(tree, found, reading, only_new, self.cleanup)
-        return self._coverages[only_new]
 
 
 @dataclass(frozen=True)
@@ -136,21 +68,49 @@ class Renewal:
         return self.keeps and source not in self.superseded
 
 
+def is_labelled(access: Access, rows: Tracked, relabel: str | None) -> bool:
+    """Whether the published run's labels are known to be complete, without reading a row."""
+    positions, renewal = rows.positions(access), Renewal.of(access, None, relabel)
+    for source, position in (positions or {}).items():
+        generations = access.labels.generations(source=source)
+        by_this_run = [each.run_id == access.record.run_id for each in generations]
+        if not generations or generations[-1].mark != position or source in renewal.superseded:
+            return False
+        if not (any(by_this_run) if renewal.keeps else all(by_this_run)):
+            return False
+    return positions is not None
+
+
+def _sums(rows: Tracked, model: NearestPrototype) -> Features:
+    """One pass of refinement over all the rows."""
+    from birchdb.runs.refine import add_sums
+
+    spans = rows.tracker.since(lambda _: None, partial(_sums_of, model, rows.tree.record.shape))
+    return add_sums(model, (sums for span in spans for sums in span.results))
+
+
+def _sums_of(model: NearestPrototype, layout: Layout, batches: Iterable[Batch]) -> list[Features]:
+    from birchdb.runs.refine import sums_near_centres
+
+    return [sums_near_centres(model, layout, batches)]
+
+
 def _with_retired_ids(generations: list[Generation], clusters: list[dict[str, Any]]) -> set[str]:
     live = {"None", *(str(cluster["cluster_id"]) for cluster in clusters)}
     return {each.source for each in generations if not live.issuperset(each.counts)}
 
 
 def label_and_publish(
-    tree: OpenTree, rows: Rows, draft: Draft | None, relabel: str | None, passes: int
+    tree: OpenTree, rows: Tracked, draft: Draft | None, relabel: str | None, passes: int
 ) -> Labelled:
     """The caller has the duty to publish."""
+    from birchdb.labels.stage import label_rows, stage_labels
     from birchdb.runs.models import load_model
 
     if draft and passes:
         from birchdb.runs.refine import refined
 
-        if better := refined(tree, draft, rows.sums, passes):
+        if better := refined(tree, draft, partial(_sums, rows), passes):
             draft, relabel = better, relabel or "all"
         elif not draft.columns:  # Unrefined, it would only repeat the published run.
             draft = None
@@ -158,7 +118,15 @@ def label_and_publish(
         run = draft.record if draft else access.published_run()
         model = draft.model if draft else load_model(access, run)
         renewal = Renewal.of(access, draft, relabel)
-    staged, report = rows.stage(model, run.run_id, renewal)
+        last = {each.source: each.mark for each in access.labels.generations()}
+    spans = rows.tracker.since(
+        lambda source: last.get(source, {}) if renewal.only_new(source) else None,
+        partial(label_rows, model, tree.record.shape),
+    )
+    report, staged = Labelled(rows.found.name if rows.found else KEYED_ROWS, run.run_id), []
+    for span in spans:
+        staged.append(stage_labels(tree, span, report))
+        report.source = report.source if rows.partitions else span.source
     publish(tree, draft, staged)
     _name_other_sources(tree)
     return report
@@ -180,3 +148,6 @@ def _name_other_sources(tree: OpenTree) -> None:
 
 def _few(sources: list[str]) -> str:
     return ", ".join(map(repr, sources[:3])) + f" and {len(sources) - 3} more" * (len(sources) > 3)
+
+
+LocalRows = Tracked

@@ -1,13 +1,13 @@
 """Phase 4: giving rows their cluster, in a generation of labels that no reader sees yet."""
 
-from collections.abc import Generator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
+from birchdb.changes.tracker import Span
 from birchdb.encoding.encoder import usable
 from birchdb.handle.open_tree import OpenTree, Writer
-from birchdb.labels.coverage import Coverage
 from birchdb.methods.models.interface import Labels, Model
 from birchdb.progress import track
 from birchdb.results import Labelled
@@ -16,7 +16,6 @@ from birchdb.sources.background import read_ahead
 from birchdb.sources.interface import Batch
 from birchdb.store import marks
 from birchdb.store.layout import Layout
-from birchdb.store.marks import KEYED_ROWS
 from birchdb.store.rows import Keys
 
 _ROWS_PER_COMMIT = 125_000
@@ -33,43 +32,37 @@ def label_batch(model: Model, layout: Layout, batch: Batch) -> Labels:
     return labels
 
 
-def stage_labels(
-    tree: OpenTree, model: Model, run_id: int, coverage: Coverage
-) -> tuple[Staged, Labelled]:
-    layout = tree.record.shape
-    report = Labelled(coverage.source, run_id)
-    with tree.writing() as writer:
-        generation = writer.labels.begin(coverage.source).generation
-    stamp = coverage.mark.get("stamp")
-    parts = _labelled(model, layout, coverage)
-    with track("Labelling rows", coverage.count) as advance:
-        for keys, labels in read_ahead(parts) if coverage.is_spooled else parts:
-            with tree.writing() as writer:
-                writer.labels.add(generation, keys, *labels)
-                if stamp:
-                    _drop_deleted(writer, keys, stamp)
-            report.count(labels.cluster_ids, labels.is_outlier)
-            advance(len(labels.cluster_ids))
-    staged = Staged(generation, run_id, coverage.mark, coverage.replacing, coverage.may_overlap)
-    return staged, report
-
-
-def _labelled(
-    model: Model, layout: Layout, coverage: Coverage
-) -> Generator[tuple[Keys, Labels], None, None]:
+def label_rows(
+    model: Model, layout: Layout, batches: Iterable[Batch]
+) -> Iterator[tuple[Keys, Labels]]:
     """A commit's worth at a time. Labels are small, so that is many batches of wide rows."""
-    batches, position = iter(coverage.batches()), coverage.first_row
+    batches = iter(batches)
     while True:
-        keys, parts, start = [], [], position
+        keys, parts, count = [], [], 0
         for batch in batches:
-            keys.append(batch.keys or [position + 1 + np.arange(len(batch))])
+            keys.append(batch.keys)
             parts.append(label_batch(model, layout, batch))
-            position += len(batch)
-            if position - start >= _ROWS_PER_COMMIT:
+            if (count := count + len(batch)) >= _ROWS_PER_COMMIT:
                 break
         if not parts:
             return
         yield _joined(keys), Labels(*_joined(parts))
+
+
+def stage_labels(tree: OpenTree, span: Span, report: Labelled) -> Staged:
+    """The span's results are those of `label_rows`."""
+    with tree.writing() as writer:
+        generation = writer.labels.begin(span.source).generation
+    parts = (part for part in span.results)
+    with track("Labelling rows", span.count) as advance:
+        for keys, labels in read_ahead(parts) if span.is_spooled else parts:
+            with tree.writing() as writer:
+                writer.labels.add(generation, keys, *labels)
+                if stamp := span.position.get("stamp"):
+                    _drop_deleted(writer, keys, stamp)
+            report.count(labels.cluster_ids, labels.is_outlier)
+            advance(len(labels.cluster_ids))
+    return Staged(generation, report.run_id, span.position, span.is_whole, span.may_overlap)
 
 
 def _joined(parts: Sequence[Sequence[Any]]) -> list[Any]:
@@ -78,7 +71,7 @@ def _joined(parts: Sequence[Sequence[Any]]) -> list[Any]:
 
 def _drop_deleted(writer: Writer, keys: Keys, stamp: int) -> None:
     """A row deleted since it was read must not keep a label."""
-    if marks.find_mark(writer.tx, writer.tree_id, KEYED_ROWS).rows_done != stamp:
+    if marks.rows_stamp(writer.tx, writer.tree_id) != stamp:
         gone = np.ones(len(keys[0]), bool)
         gone[writer.rows.find(keys)[0]] = False
         writer.labels.delete_keys([key[gone] for key in keys])

@@ -1,17 +1,17 @@
 """How far each append source has been read, and the contents by which it is recognised."""
 
-from collections.abc import Container, Iterable
+from collections.abc import Container
 from dataclasses import asdict, dataclass, fields
+from functools import cached_property
 from itertools import count
-from typing import Any
+from typing import Any, Self
 
 from sqlalchemy import Table, delete, insert, select
 
 from birchdb.store.db.transaction import Transaction
 from birchdb.store.schema import tables
 
-# A keyed tree's rows are one source, whose `rows_done` counts the commits that changed them.
-# Its `path` is the digest of a file that would change nothing, if one is known.
+# A keyed tree's rows are one source. Its mark is read through `rows_stamp` and `synced_file`.
 KEYED_ROWS = "keyed rows"
 
 
@@ -38,6 +38,30 @@ class Content:
     open_end: dict[str, Any] | None = None  # The last row, if its line had no end yet.
     column_order: list[int] | None = None  # Of the features in the digests, if a merge changed it.
 
+    @property
+    def position(self) -> dict[str, Any]:
+        return {"rows": self.n_rows, "digest": self.rows_digest}
+
+
+@dataclass(frozen=True)
+class Ledger:
+    """All that a tree has counted."""
+
+    marks: dict[str, Mark]
+    contents: list[Content]
+
+    @classmethod
+    def read(cls, tx: Transaction, tree_id: int) -> Self:
+        by_source = {mark.source: mark for mark in all_marks(tx, tree_id)}
+        return cls(by_source, all_contents(tx, tree_id))
+
+    @cached_property
+    def latest(self) -> dict[str, Content]:
+        return {content.source: content for content in self.contents}
+
+    def is_counted(self, content: Content) -> bool:
+        return self.marks[content.source].rows_done >= content.n_rows
+
 
 def _read(tx: Transaction, table: Table, kind: Any, tree_id: int, *conditions: Any) -> list[Any]:
     columns = [table.c[each.name] for each in fields(kind)]
@@ -54,13 +78,23 @@ def find_mark(tx: Transaction, tree_id: int, source: str) -> Mark:
     return found[0] if found else Mark(source)
 
 
+def rows_stamp(tx: Transaction, tree_id: int) -> int:
+    """How many commits have changed a keyed tree's rows."""
+    return find_mark(tx, tree_id, KEYED_ROWS).rows_done
+
+
+def synced_file(tx: Transaction, tree_id: int) -> str | None:
+    """The digest of a file that would change none of them, if one is known."""
+    return find_mark(tx, tree_id, KEYED_ROWS).path
+
+
+def save_stamp(tx: Transaction, tree_id: int, stamp: int, file_digest: str | None = None) -> None:
+    save_mark(tx, tree_id, Mark(KEYED_ROWS, file_digest, stamp))
+
+
 def table_mark(tx: Transaction, tree_id: int, name: str) -> Mark | None:
-    return mark_of_table(all_marks(tx, tree_id), name)
-
-
-def mark_of_table(known: Iterable[Mark], name: str) -> Mark | None:
     """The mark of the table last read under this name, or else first read under it."""
-    namesakes = (mark for mark in known if name in (mark.path, mark.source))
+    namesakes = (mark for mark in all_marks(tx, tree_id) if name in (mark.path, mark.source))
     return max(namesakes, key=lambda mark: mark.path == name, default=None)
 
 

@@ -1,16 +1,15 @@
 """`forget` and `condense`: taking rows out of a tree, and making its summary smaller."""
 
 from collections.abc import Iterable
-from contextlib import closing
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from birchdb.changes.inputs import Input
-from birchdb.changes.keyed.tracker import delete_rows
+from birchdb.changes.keyed.edits import delete_rows
 from birchdb.changes.parsed import ParsedRows
-from birchdb.encoding.encoder import Encoder, only, usable
+from birchdb.encoding.encoder import Encoder, counted
 from birchdb.encoding.plan import selection_for
 from birchdb.errors import InvalidValueError
 from birchdb.handle.job import Job
@@ -60,20 +59,20 @@ def forget_source(tree: OpenTree, job: Job, found: Input, weights: Any) -> int:
             f"tree {record.name!r} ages, so its rows weigh less than they did; let them fade, or "
             "pass what each weighs now as `weights` from Python"
         )
-    with closing(ParsedRows(encoder)) as reading:
-        with found.opened(baskets=layout.kind == "baskets" and not layout.tracks_rows) as source:
+    with ParsedRows(encoder, digested=False) as parsed:
+        with found.opened("categorical" if layout.tracks_rows else layout.kind) as source:
             if layout.tracks_rows:
                 names = tuple(match_columns([key.name for key in layout.keys], source))
                 batches = source.batches(Selection(names, names, categorical=True))
                 keys = [encoder.typed_keys(batch.keys, 0) for batch in batches]
             else:
-                reading.read(source.batches(selection_for(record, source, keys=False)))
+                parsed.read(source.batches(selection_for(record, source, keys=False)))
         if layout.tracks_rows:
             return _delete(tree, job, keys)
         if weights is None:
-            return _subtract(tree, job, reading.batches())
-        weights = as_weights(weights, reading.n_rows)
-        weighted = (replace(rows, weights=weights) for rows in reading.batches(reading.n_rows))
+            return _subtract(tree, job, parsed.batches())
+        weights = as_weights(weights, parsed.n_rows)
+        weighted = (replace(rows, weights=weights) for rows in parsed.batches(parsed.n_rows))
         return _subtract(tree, job, (encoder.checked(rows, 0)[0] for rows in weighted))
 
 
@@ -90,7 +89,7 @@ def _subtract(tree: OpenTree, job: Job, batches: Iterable[Batch]) -> int:
     with tree.writing() as writer:
         with writer.summary() as summary:
             for batch in batches:
-                rows = only(batch, usable(writer.record.shape, batch))
+                rows = counted(writer.record.shape, batch)
                 summary.forget_values(rows.values, rows.weights)
                 deleted += len(rows)
         _compact(writer)

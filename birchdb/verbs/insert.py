@@ -6,6 +6,8 @@ from typing import Any
 import numpy as np
 
 from birchdb.arrays import Floats
+from birchdb.changes.inputs import Input
+from birchdb.changes.tracked import Tracked
 from birchdb.encoding.encoder import Encoder, only
 from birchdb.encoding.plan import Plan, is_bare_matrix, plan_ingest, require_same_columns, select
 from birchdb.errors import InvalidValueError
@@ -41,7 +43,7 @@ def insert(tree: OpenTree, data: Any, weights: Any, columns: ColumnOptions) -> N
             )
             plan = Plan(layout, record.settings, selection)
         else:
-            plan = plan_ingest(record, source, columns, {})
+            plan = plan_ingest(record, source, columns, {}, IngestOptions())
         layout = plan.layout
         if is_bare_matrix(layout, data) and not columns.given():
             batch = Batch(as_matrix(data))
@@ -93,9 +95,6 @@ def _explain(layout: Layout, batch: Batch) -> None:
 
 
 def _upsert(tree: OpenTree, data: Any, weights: Any, columns: ColumnOptions) -> None:
-    from birchdb.changes.ingest import Ingest
-    from birchdb.changes.inputs import Input
-
     if weights is not None:
         raise InvalidValueError(
             "a keyed tree takes its weights from a column; name it with weight="
@@ -103,4 +102,4 @@ def _upsert(tree: OpenTree, data: Any, weights: Any, columns: ColumnOptions) -> 
     options = IngestOptions(mode="upsert", missing="error")
     job = Job(tree, "insert", logged=False)
     with ExitStack() as cleanup:
-        Ingest(tree, job, Input("the batch", data), columns, options, {}).perform(cleanup)
+        Tracked(tree, cleanup, Input("the batch", data)).ingest(job, columns, options, {})

@@ -9,7 +9,7 @@ import numpy as np
 
 from birchdb import clock
 from birchdb.cf.features import Features
-from birchdb.changes.keyed.tracker import upsert_rows
+from birchdb.changes.keyed.edits import upsert_rows
 from birchdb.changes.provenance import Provenance
 from birchdb.encoding.encoder import Encoder
 from birchdb.errors import ConflictError, CorruptionError, InvalidValueError

@@ -1,15 +1,19 @@
 """Labels for any rows, by the published run. Nothing is written."""
 
-from collections.abc import Generator, Iterator
+from collections.abc import Generator, Iterable, Iterator
 from contextlib import closing
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from birchdb.arrays import Ints
-from birchdb.changes.inputs import Input
-from birchdb.changes.parsed import ParsedRows
+from birchdb.changes.dask.tasks import Task
+from birchdb.changes.dask.workers import Workers
+from birchdb.changes.inputs import Input, require
+from birchdb.changes.parsed import ParsedRows, numbered
+from birchdb.changes.tracked import tracking
 from birchdb.compiled.threads import map_ranges
 from birchdb.encoding.encoder import Encoder
 from birchdb.encoding.plan import has_columns, is_bare_matrix, selection_for
@@ -18,10 +22,11 @@ from birchdb.labels.stage import label_batch
 from birchdb.methods.models.interface import Model
 from birchdb.methods.models.prototypes import NearestPrototype
 from birchdb.methods.shared.nearest import rows_per_task
+from birchdb.options import ReadingOptions, WorkerOptions, split_options
 from birchdb.runs.models import load_model
 from birchdb.sources.interface import Batch
 from birchdb.sources.open import as_matrix
-from birchdb.store.layout import LABEL_FIELDS
+from birchdb.store.layout import LABEL_FIELDS, Layout
 
 # Past this, or at NaN, the full reader takes over: it skips, fills or says what is wrong.
 _SUSPECT_DISTANCE = 1e50
@@ -66,36 +71,60 @@ class Predictor:
             piece = max(len(points), 1)
         return ids if all(map_ranges(is_plain, len(points), piece)) else None
 
-    def columns(self, found: Input, *, keys: bool = True) -> Iterator[dict[str, Any]]:
+    def columns(
+        self, source: Any, options: dict[str, Any], *, keys: bool
+    ) -> Iterator[dict[str, Any]]:
         """The columns of TREE_labels, in at least one part.
 
         With keys, which is for printing, the whole source is checked before the first part.
         """
-        run_id, model = self.model()
-        layout = self.tree.record.shape
-        with closing(self._batches(found, keys)) as batches:
-            position = 0
-            for batch in batches:
-                names = [key.field for key in layout.keys]
-                identity: list[Any] = batch.keys
-                if not batch.keys:
-                    names = ["source", "row_number"]
-                    identity = [found.name, position + 1 + np.arange(len(batch))]
-                position += len(batch)
-                answers = [*label_batch(model, layout, batch), run_id]
-                yield dict(zip([*names, *LABEL_FIELDS], [*identity, *answers], strict=True))
+        with tracking(
+            self.tree, source, *split_options(options, ReadingOptions, WorkerOptions)
+        ) as rows:
+            found, (run_id, model) = require(rows.found, self.tree), self.model()
+            record, encoder = self.tree.record, Encoder.stored(self.tree.record, found.name)
+            work = partial(_columns, model, record.shape, run_id)
+            parts: Iterable[tuple[str, Any]]
+            if rows.partitions:
+                visits = Workers(rows.partitions, rows.cleanup).visits(
+                    "Labelling partitions", Task(record, encoder, work)
+                )
+                parts = (
+                    (part.name, visit.results or work([encoder.no_rows()]))
+                    for part, visit in visits
+                )
+            else:
+                batches = rows.cleanup.enter_context(closing(self._batches(found, encoder, keys)))
+                parts = [(found.name, work(batches))]
+            for name, results in parts:
+                for columns in results:
+                    yield (
+                        columns | {"source": name} if columns.get("source", "") is None else columns
+                    )
 
-    def _batches(self, found: Input, keys: bool) -> Generator[Batch, None, None]:
+    def _batches(self, found: Input, encoder: Encoder, keys: bool) -> Generator[Batch, None, None]:
         record, position = self.tree.record, 0
-        encoder = Encoder.stored(record, found.name)
-        with closing(ParsedRows(encoder, digested=False)) as reading:
-            with found.opened(baskets=record.shape.kind == "baskets") as source:
+        with ParsedRows(encoder, digested=False) as parsed:
+            with found.opened(record.shape.kind) as source:
                 has_keys = keys and has_columns(source, [key.name for key in record.shape.keys])
                 batches = source.batches(selection_for(record, source, keys=has_keys))
                 if keys or (encoder.missing == "mean" and encoder.means is None):
-                    reading.read(batches)
+                    parsed.read(batches)
                 for batch in batches:  # Unless they have gone into the spool.
                     yield encoder.filled(encoder.checked(batch, position)[0])
                     position += len(batch)
             if not position:
-                yield from reading.batches() if reading.n_rows else [encoder.no_rows()]
+                yield from parsed.batches() if parsed.n_rows else [encoder.no_rows()]
+
+
+def _columns(
+    model: Model, layout: Layout, run_id: int, batches: Iterable[Batch]
+) -> Iterator[dict[str, Any]]:
+    position = 0
+    for batch in batches:
+        names = [key.field for key in layout.keys if batch.keys]
+        source = {} if names else {"source": None}  # The caller knows its name.
+        (batch,) = numbered([batch], position)
+        position += len(batch)
+        answers = [*batch.keys, *label_batch(model, layout, batch), run_id]
+        yield source | dict(zip([*(names or ["row_number"]), *LABEL_FIELDS], answers, strict=True))

@@ -1,102 +1,58 @@
-"""`cluster`, `label` and `run`: drafting what is out of date, and publishing it together."""
+"""`run`: ingest, and then cluster and label what is out of date."""
 
 from __future__ import annotations
 
 from dataclasses import replace
-from typing import TYPE_CHECKING
+from typing import Any
 
 from birchdb.changes.inputs import require
-from birchdb.errors import InvalidValueError
+from birchdb.changes.tracked import Tracked, tracking
+from birchdb.handle.job import Job
 from birchdb.handle.open_tree import Access, OpenTree
-from birchdb.labels.renew import Renewal, Rows, label_and_publish
-from birchdb.options import ClusterOptions, CutOptions, LabelOptions
-from birchdb.results import Labelled, Run
-from birchdb.runs.publish import describe_run, publish
-from birchdb.runs.request import Asked, ask
+from birchdb.handle.tree_options import kind_of, require_agreement
+from birchdb.labels.renew import is_labelled, label_and_publish
+from birchdb.options import RUN_OPTIONS, ClusterOptions, LabelOptions, split_options
+from birchdb.results import Run
+from birchdb.runs.publish import publish
+from birchdb.runs.request import Asked
 from birchdb.store.db.connection import Duty
-
-if TYPE_CHECKING:
-    from birchdb.runs.draft import Draft
+from birchdb.verbs.cluster import ask_of, draft_run, latest
 
 
-def ask_of(
-    tree: OpenTree, options: ClusterOptions, passes: int | None = None, *, kind: str = "numeric"
-) -> Asked:
-    stored = {}
-    if tree.is_stored:
-        with tree.reading() as access:
-            stored = access.published_run().options if access.record.run_id else {}
-    layout = tree.record.layout
-    return ask(stored, options, kind=layout.kind if layout else kind, passes=passes)
+def run(tree: OpenTree, source: Any, options: dict[str, Any]) -> Run:
+    reading, workers, columns, ingesting, shaping, clustering, labelling = split_options(
+        options, *RUN_OPTIONS
+    )
+    kind = kind_of(tree.record.options | shaping.given())
+    ask_of(tree, clustering, labelling.passes, kind=kind)  # Refuses before the ingest.
+    with Job(tree, "run") as job, tracking(tree, source, reading, workers) as rows:
+        ingested = None
+        if rows.found or tree.record.layout is None or columns.given() or ingesting.given():
+            ingested = rows.ingest(job, columns, ingesting, shaping.given())
+        require_agreement(tree.record, shaping.given())
+        with tree.exclusive(Duty.PUBLISH):
+            return replace(_renew(tree, rows, clustering, labelling), ingested=ingested)
 
 
-def draft_run(tree: OpenTree, asked: Asked) -> Draft:
-    if tree.record.shape.is_numeric:
-        from birchdb.runs.entries import draft_clusters
-
-        return draft_clusters(tree, asked)
-    from birchdb.runs.sample import draft_categories
-
-    return draft_categories(tree, asked)
-
-
-def latest(tree: OpenTree) -> Run:
+def _renew(tree: OpenTree, rows: Tracked, clustering: ClusterOptions, options: LabelOptions) -> Run:
+    """Cluster and label, where either is out of date."""
+    asked, relabel = ask_of(tree, clustering, options.passes), options.relabel
+    passes = asked.options.get("passes", 0)
+    has_rows = rows.found or tree.record.shape.tracks_rows  # Only `insert` may have fed it.
+    if passes and not has_rows:
+        require(None, tree)
     with tree.reading() as access:
-        return describe_run(access)
-
-
-def cluster(tree: OpenTree, options: ClusterOptions) -> Run:
-    with tree.exclusive(Duty.PUBLISH):
-        publish(tree, draft_run(tree, ask_of(tree, options, passes=0)), None)
-        return latest(tree)
-
-
-def cut(tree: OpenTree, options: CutOptions) -> Run:
-    from birchdb.runs.entries import draft_cut
-
-    if not options.given():
-        raise InvalidValueError("give k or distance_threshold, to say where to cut")
-    with tree.exclusive(Duty.PUBLISH):
-        publish(tree, draft_cut(tree, ask_of(tree, ClusterOptions(**options.given()))), None)
-        return latest(tree)
-
-
-def label(tree: OpenTree, rows: Rows, options: LabelOptions) -> Labelled:
-    with tree.exclusive(Duty.PUBLISH):
-        with tree.reading() as access:
-            access.published_run()
-            draft = None
-            if options.passes:
-                from birchdb.runs.refine import successor
-
-                draft = successor(access)
-        return label_and_publish(tree, rows, draft, options.relabel, options.passes or 0)
-
-
-def cluster_and_label(
-    tree: OpenTree, rows: Rows | None, clustering: ClusterOptions, options: LabelOptions
-) -> Run:
-    """The rest of `run`, after the ingest. A tree that only `insert` has fed has no rows."""
-    with tree.exclusive(Duty.PUBLISH):
-        asked = ask_of(tree, clustering, options.passes)
-        passes = asked.options.get("passes", 0)
-        if passes and rows is None:
-            require(None, tree)
-        relabel = options.relabel
-        with tree.reading() as access:
-            is_current = _is_current(access, asked)
-            if is_current and rows and rows.is_labelled(access, Renewal.of(access, None, relabel)):
-                rows = None
-        draft = None if is_current else draft_run(tree, asked)
-        labelled = None
-        if rows:
-            labelled = label_and_publish(tree, rows, draft, relabel, passes if draft else 0)
-        else:
-            publish(tree, draft, None)
-        if relabel and relabel != tree.record.source.get("relabel"):
-            with tree.writing() as writer:
-                writer.amend(source={**writer.record.source, "relabel": relabel})
-        return replace(latest(tree), is_new=not is_current, labelled=labelled)
+        is_current = _is_current(access, asked)
+        needs_labels = has_rows and not (is_current and is_labelled(access, rows, relabel))
+    draft, labelled = None if is_current else draft_run(tree, asked), None
+    if needs_labels:
+        labelled = label_and_publish(tree, rows, draft, relabel, passes if draft else 0)
+    else:
+        publish(tree, draft, None)
+    if relabel and relabel != tree.record.source.get("relabel"):
+        with tree.writing() as writer:
+            writer.amend(source={**writer.record.source, "relabel": relabel})
+    return replace(latest(tree), is_new=not is_current, labelled=labelled)
 
 
 def _is_current(access: Access, asked: Asked) -> bool:

@@ -8,9 +8,8 @@ from birchdb.changes.digests import Opening
 from birchdb.changes.inputs import Input
 from birchdb.changes.parsed import ParsedRows
 from birchdb.errors import SourceError
-from birchdb.handle.open_tree import Access
 from birchdb.store import marks
-from birchdb.store.marks import Content, Mark
+from birchdb.store.marks import Content, Ledger, Mark
 
 
 def _order(content: Content) -> tuple[int, ...]:
@@ -21,14 +20,12 @@ class Recognition:
     """How the rows just read relate to the sources that the tree has seen."""
 
     def __init__(
-        self, access: Access, found: Input, reading: ParsedRows, *, as_new: bool | None = False
+        self, ledger: Ledger, found: Input, rows: ParsedRows, *, as_new: bool | None = False
     ) -> None:
         self._input = found
-        self._reading = reading
+        self._rows = rows
         self._as_new = as_new
-        self._marks = {mark.source: mark for mark in marks.all_marks(access.tx, access.tree_id)}
-        self._contents = marks.all_contents(access.tx, access.tree_id)
-        self._latest = {content.source: content for content in self._contents}
+        self._marks, self._contents, self._latest = ledger.marks, ledger.contents, ledger.latest
         self._namesakes = {
             mark.source
             for mark in self._marks.values()
@@ -37,7 +34,7 @@ class Recognition:
         self._twins = {
             mark.source
             for mark in self._marks.values()
-            if reading.opening and mark.opening == reading.opening
+            if rows.opening and mark.opening == rows.opening
         }
         # Only a source that opens as this one does can be part of it.
         possible = [
@@ -51,7 +48,7 @@ class Recognition:
         for content in possible:
             lengths[_order(content)] += [content.n_rows, content.n_rows - bool(content.open_end)]
         self._digests = {
-            order: reading.digests_in_order(order, ends) if order else reading.digests_at(ends)
+            order: rows.digests_in_order(order, ends) if order else rows.digests_at(ends)
             for order, ends in lengths.items()
         }
         self._prefix = max(filter(self._begins_with, possible), key=self._rank, default=None)
@@ -67,7 +64,7 @@ class Recognition:
         if content.is_distinctive:
             return True
         # A few rows can agree by chance, so they need the name or the bytes to agree too.
-        is_whole = content.n_rows == self._reading.n_rows
+        is_whole = content.n_rows == self._rows.n_rows
         if not (is_whole or content is self._latest[content.source]):
             return False
         if self._input.path is None:
@@ -98,25 +95,28 @@ class Recognition:
         if self._completed:
             return self._completed.source
         prefix = self._prefix
-        if prefix and (
-            prefix is self._latest[prefix.source] or prefix.n_rows == self._reading.n_rows
-        ):
+        if prefix and (prefix is self._latest[prefix.source] or prefix.n_rows == self._rows.n_rows):
             return prefix.source
         return None
 
-    def lookalikes(self) -> list[Content]:
-        sources = self._namesakes | self._twins
-        return [content for content in self._contents if content.source in sources]
+    def relatives(self) -> list[tuple[Mark, Content]]:
+        """All that the verdict on these rows rests on."""
+        sources = {self.known_source, *self._namesakes, *self._twins}
+        return [(self._marks[c.source], c) for c in self._contents if c.source in sources]
+
+    def is_earlier_edition(self) -> bool:
+        source = self.known_source
+        return source is not None and self._latest[source].n_rows > self._rows.n_rows
 
     def name(self) -> str:
         """What labels call these rows."""
         found = self._input
-        made_up = f"{found.name} {self._reading.digest[:12]}".strip()
+        made_up = f"{found.name} {self._rows.digest[:12]}".strip()
         return self.known_source or (found.name if found.address else made_up)
 
     def mark(self) -> Mark:
         mark = self._mark()
-        if not self._as_new and 0 < mark.rows_done < self._reading.n_rows:
+        if not self._as_new and 0 < mark.rows_done < self._rows.n_rows:
             self._require_new_tail(mark)
         return mark
 
@@ -125,10 +125,10 @@ class Recognition:
         others: dict[str | None, str] = {
             each.opening: name for name, each in self._marks.items() if each.opening
         }
-        others.pop(self._reading.opening, None)
+        others.pop(self._rows.opening, None)
         tail = Opening()
-        if others and mark.rows_done >= self._reading.first_row:
-            tail.update(next(self._reading.batches(start=mark.rows_done)))
+        if others and mark.rows_done >= self._rows.first_row:
+            tail.update(next(self._rows.batches(start=mark.rows_done)))
         if tail.digest in others:
             raise SourceError(
                 f"from row {mark.rows_done + 1:,}, {self._input.name} repeats the rows of "
@@ -136,7 +136,7 @@ class Recognition:
             )
 
     def _mark(self) -> Mark:
-        found, opening = self._input, self._reading.opening
+        found, opening = self._input, self._rows.opening
         path = found.name if found.address else None
         if source := self.known_source:
             mark = self._marks[source]
@@ -144,7 +144,7 @@ class Recognition:
                 done = min(mark.rows_done, self._completed.n_rows - 1)
                 mark = replace(mark, rows_done=done, opening=opening)
             return replace(mark, path=path or mark.path, opening=mark.opening or opening)
-        if self._reading.n_rows and not self._as_new:
+        if self._rows.n_rows and not self._as_new:
             self._require_new()
         prefix = self._prefix
         shared = min(prefix.n_rows, self._marks[prefix.source].rows_done) if prefix else 0
@@ -170,6 +170,6 @@ class Recognition:
     def edition(self, source: str) -> int:
         if self._completed:
             return self._completed.edition
-        if self.known_source and self._prefix and self._prefix.n_rows == self._reading.n_rows:
+        if self.known_source and self._prefix and self._prefix.n_rows == self._rows.n_rows:
             return self._prefix.edition
         return self._latest[source].edition + 1 if source in self._latest else 1

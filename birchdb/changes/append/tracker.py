@@ -1,138 +1,169 @@
 """Sources without per-row state, recognised by their content: each row counts once."""
 
-from dataclasses import replace
+import logging
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 import orjson
 
 from birchdb.changes.append.recognition import Recognition
+from birchdb.changes.inputs import Input
 from birchdb.changes.keyed.comparison import require_unique_keys
-from birchdb.changes.load import Load, OvertakenError
-from birchdb.encoding.encoder import only, usable
-from birchdb.handle.open_tree import Access, Writer
-from birchdb.progress import track
-from birchdb.sources.interface import Source
+from birchdb.changes.load import Load
+from birchdb.changes.parsed import ParsedRows, numbered, read_whole
+from birchdb.changes.tracker import Change, OvertakenError, PositionOf, Span, Work
+from birchdb.encoding.encoder import counted
+from birchdb.encoding.kinds import find_kind
+from birchdb.errors import SourceError
+from birchdb.handle.open_tree import OpenTree, Writer
+from birchdb.sources.interface import Batch
 from birchdb.store import marks
-from birchdb.store.marks import Content, Mark
+from birchdb.store.marks import Content, Ledger, Mark
 from birchdb.store.rows import cells_from_json
 
 _SMALL_BUDGET = 20_000
 
 
-class Append:
-    """First `read`, while the source is open; then `apply`."""
+@dataclass
+class AppendTracker:
+    tree: OpenTree
+    cleanup: ExitStack
+    found: Input
+    _rows: ParsedRows | None = None
 
-    def __init__(self, load: Load, known: list[Content]) -> None:
-        self._load = load
-        self._known = known  # What the tree had seen before the source was looked at.
-
-    def read(self, source: Source) -> None:
-        load, reading = self._load, self._load.reading
-        reading.read(source.batches(load.plan.selection))
-        load.require_enough_values(reading.n_rows - reading.first_row)
-
-    def apply(self, *, dry_run: bool) -> None:
-        load = self._load
-        require_unique_keys(load.reading)
-        if dry_run:
-            self._rehearse()
-            return
-        n_rows = load.reading.n_rows
-        with load.commits() as begin:
-            with begin() as writer:
-                mark, content = self._register(writer)
-            with track("Adding rows", max(n_rows - mark.rows_done, 0)) as advance:
-                while mark.rows_done < n_rows:
-                    with begin() as writer:
-                        mark = self._add_more(writer, content)
-                    advance(self._rows_per_commit)
-
-    @property
-    def _rows_per_commit(self) -> int:
-        """More where they are quick to add, so that the writer lock is still held briefly."""
-        load = self._load
-        budget = load.plan.settings.max_entries
-        is_quick = load.plan.layout.is_numeric and budget and budget <= _SMALL_BUDGET
-        return load.rows_per_commit * (4 if is_quick and not load.options.batch_size else 1)
-
-    def _rehearse(self) -> None:
-        load, start = self._load, 0
-        if load.tree.is_stored:
-            with load.tree.reading() as access:
-                recognition, mark = self._recognise(access)
-            start = mark.rows_done
-            if recognition.half_row:
-                load.tally(None, deleted=len(recognition.half_row["values"]))
-        load.append(None, load.reading.batches(start=start))
-
-    def _recognise(self, access: Access) -> tuple[Recognition, Mark]:
-        load = self._load
-        recognition = Recognition(access, load.input, load.reading, as_new=load.options.as_new)
-        if not recognition.known_source and any(
-            content not in self._known for content in recognition.lookalikes()
-        ):
-            raise OvertakenError
-        return recognition, recognition.mark()
-
-    def _register(self, writer: Writer) -> tuple[Mark, Content]:
-        """Store what the source now holds, before any of its new rows are counted."""
-        load, reading = self._load, self._load.reading
-        recognition, mark = self._recognise(writer)
-        n_bytes, bytes_digest = load.input.file_print
+    def changes(self, load: Load) -> Iterator[Change]:
+        self.found.look_again()
+        ledger = self._ledger()
+        self._rows = rows = self._read(load, ledger)
+        require_unique_keys(rows)
+        recognition = Recognition(ledger, self.found, rows, as_new=load.options.as_new)
+        mark, half_row = recognition.mark(), recognition.half_row
         content = Content(
             mark.source,
             recognition.edition(mark.source),
-            reading.n_rows,
-            reading.digest,
-            reading.is_distinctive,
-            n_bytes,
-            bytes_digest,
-            self._open_end(),
+            rows.n_rows,
+            rows.digest,
+            rows.is_distinctive,
+            self.found.file_print[0],
+            self.found.file_print[1],
+            self._open_end(rows),
         )
-        if reading.n_rows:
-            if recognition.half_row:
-                self._take_back(writer, **recognition.half_row)
-            marks.save_mark(writer.tx, writer.tree_id, mark)
-            marks.save_content(writer.tx, writer.tree_id, content)
-        return mark, content
 
-    def _add_more(self, writer: Writer, content: Content) -> Mark:
-        """From the stored mark, since another job on the same source may have moved it."""
-        load, tx, tree_id = self._load, writer.tx, writer.tree_id
-        mark = marks.find_mark(tx, tree_id, content.source)
-        stop = min(mark.rows_done + self._rows_per_commit, content.n_rows)
-        if stop <= mark.rows_done:
-            return mark
-        ends_in_half_row = stop == content.n_rows and content.open_end
-        if ends_in_half_row and content not in marks.all_contents(tx, tree_id):
-            raise OvertakenError
-        load.append(writer, load.reading.batches(start=mark.rows_done, stop=stop))
-        mark = replace(mark, rows_done=stop)
-        marks.save_mark(tx, tree_id, mark)
-        return mark
+        @contextmanager
+        def register(writer: Writer) -> Iterator[None]:
+            now = Recognition(Ledger.read(writer.tx, writer.tree_id), self.found, rows)
+            if now.relatives() != recognition.relatives():
+                raise OvertakenError
+            yield
+            if rows.n_rows:
+                marks.save_mark(writer.tx, writer.tree_id, mark)
+                marks.save_content(writer.tx, writer.tree_id, content)
 
-    def _open_end(self) -> dict[str, object] | None:
+        load.n_due = max(rows.n_rows - mark.rows_done, 0)
+        yield Change(register, removed=[self._half_row(half_row)] if half_row else ())
+        size = _rows_per_commit(load)
+        for start in range(mark.rows_done, rows.n_rows, size):
+            stop = min(start + size, rows.n_rows)
+            move = partial(_advance, replace(mark, rows_done=start), stop, content)
+            yield Change(move, rows.batches(start=start, stop=stop))
+
+    def since(self, position_of: PositionOf, work: Work) -> Iterator[Span]:
+        if not (rows := self._rows):
+            rows = self._rows = read_whole(self.tree, self.found, self.cleanup)
+            require_unique_keys(rows)
+        recognition = Recognition(self._ledger(), self.found, rows)
+        name = recognition.name()
+        last = position_of(name) or {}
+        # An older copy, or a file caught empty, must not take away the labels of the later rows.
+        if not rows.n_rows or recognition.is_earlier_edition():
+            return
+        start = last.get("rows", 0)
+        if rows.digests_at([start]).get(start) != last.get("digest"):
+            start = 0
+        if start < rows.first_row:
+            self._rows = None
+            yield from self.since(position_of, work)
+            return
+        position = {"rows": rows.n_rows, "digest": rows.digest}
+        results = work(numbered(rows.batches(start=start), start))
+        has_keys = bool(self.tree.record.shape.keys)
+        yield Span(name, results, rows.n_rows - start, position, not start, has_keys)
+
+    def _ledger(self) -> Ledger:
+        if not self.tree.is_stored:
+            return Ledger({}, [])
+        with self.tree.reading() as access:
+            return Ledger.read(access.tx, access.tree_id)
+
+    def _read(self, load: Load, ledger: Ledger) -> ParsedRows:
+        """Of a file that has grown, only the tail; and if its last line is unfinished, not that."""
+        found = self.found
+        earlier = found.longest_beginning(ledger.latest.values())
+        beginnings: list[Content | None] = [None]
+        # Keys must be compared with all the others, and a half row is read again.
+        is_whole = earlier and ledger.is_counted(earlier) and not earlier.open_end
+        can_go_on = earlier and is_whole and earlier.is_distinctive and not earlier.column_order
+        if can_go_on and not self.tree.record.shape.keys:
+            beginnings.insert(0, earlier)
+        for after in beginnings:
+            try:
+                return self._parse(load, ledger, after)
+            except SourceError as error:
+                fault = error
+            if (earlier or found.has_changed()) and found.ends_mid_line():
+                with suppress(SourceError), found.without_last_line():
+                    rows = self._parse(load, ledger, after)
+                    logging.getLogger("birchdb").warning(
+                        "the last line of %s is unfinished; the next run will read it", found.name
+                    )
+                    return rows
+        raise fault
+
+    def _parse(self, load: Load, ledger: Ledger, after: Content | None) -> ParsedRows:
+        with load.opened(self.found, (after and after.n_bytes) or 0) as source:
+            rows = self.cleanup.enter_context(ParsedRows(load.encoder))
+            if after:
+                rows.clear(after, ledger.marks[after.source].opening)
+            rows.read(source.batches(load.plan.selection))
+        load.accept(rows, rows.n_rows - rows.first_row)
+        self.found.require_unchanged()
+        return rows
+
+    def _open_end(self, rows: ParsedRows) -> dict[str, object] | None:
         """The last row of a file that does not end its line: a writer may be in its middle."""
-        load, reading = self._load, self._load.reading
-        if reading.n_rows == reading.first_row or not load.input.ends_mid_line():
+        if rows.n_rows == rows.first_row or not self.found.ends_mid_line():
             return None
-        before = reading.n_rows - 1
-        last = next(reading.batches(start=before))
-        counted = only(last, usable(load.plan.layout, last))
+        before = rows.n_rows - 1
+        last = counted(rows.encoder.layout, next(rows.batches(start=before)))
         return {
-            "digest": reading.digests_at([before]).get(before, ""),
-            "values": orjson.loads(orjson.dumps(counted.values.tolist())),
-            "weights": None if counted.weights is None else counted.weights.tolist(),
+            "digest": rows.digests_at([before]).get(before, ""),
+            "values": orjson.loads(orjson.dumps(last.values.tolist())),
+            "weights": None if last.weights is None else last.weights.tolist(),
         }
 
-    def _take_back(
-        self, writer: Writer, values: list[object], weights: list[float] | None, digest: str
-    ) -> None:
-        layout = self._load.plan.layout
-        if values:
-            row = cells_from_json([orjson.dumps(values[0])], layout.width)
-            with writer.summary() as summary:
-                summary.forget_values(
-                    row.astype(float) if layout.is_numeric else row, weights and np.array(weights)
-                )
-            self._load.tally(writer, deleted=1)
+    def _half_row(self, end: dict[str, list[float]]) -> Batch:
+        layout = self.tree.record.shape
+        values = cells_from_json(list(map(orjson.dumps, end["values"])), layout.width)
+        weights = np.array(end["weights"]) if end["weights"] else None
+        return Batch(values.astype(find_kind(layout.kind).DTYPE), [], weights)
+
+
+def _rows_per_commit(load: Load) -> int:
+    """More where they are quick to add, so that the writer lock is still held briefly."""
+    budget = load.plan.settings.max_entries
+    is_quick = load.plan.layout.is_numeric and budget and budget <= _SMALL_BUDGET
+    return load.rows_per_commit * (4 if is_quick and not load.options.batch_size else 1)
+
+
+@contextmanager
+def _advance(mark: Mark, stop: int, content: Content, writer: Writer) -> Iterator[None]:
+    tx, tree_id = writer.tx, writer.tree_id
+    stored = marks.find_mark(tx, tree_id, mark.source)
+    is_half_row_gone = content.open_end and content not in marks.all_contents(tx, tree_id)
+    if stored.rows_done != mark.rows_done or is_half_row_gone:
+        raise OvertakenError
+    yield
+    marks.save_mark(tx, tree_id, replace(stored, rows_done=stop))

@@ -1,39 +1,36 @@
 """Which source each partition is, among those that the tree has counted."""
 
 from collections import defaultdict
+from collections.abc import Iterable
 from dataclasses import replace
-from typing import Any, Self
+from typing import Any
 
 from birchdb.changes.dask.tasks import Task, Visit
 from birchdb.changes.dask.workers import Partition
 from birchdb.encoding.encoder import Encoder
-from birchdb.handle.open_tree import Access
 from birchdb.store import marks
 from birchdb.store.catalog import TreeRecord
-from birchdb.store.marks import Content, Mark
+from birchdb.store.marks import Content, Ledger, Mark
 
 
-class Ledger:
+class PartitionLedger:
     """Read once for all of a job's partitions, which it then meets in order."""
 
-    def __init__(self, all_marks: list[Mark], contents: list[Content]) -> None:
-        self.marks = {mark.source: mark for mark in all_marks}
-        self.contents = contents
-        self.openings = {mark.opening: mark.source for mark in all_marks if mark.opening}
-        self.paths = {mark.path for mark in all_marks if mark.path}
-        self._latest = {content.source: content for content in self.contents}
+    def __init__(self, ledger: Ledger) -> None:
+        self.marks, self.contents, self._latest = ledger.marks, ledger.contents, ledger.latest
+        self.is_counted = ledger.is_counted
+        self.openings = {mark.opening: name for name, mark in self.marks.items() if mark.opening}
+        self.paths = {mark.path for mark in self.marks.values() if mark.path}
         self._by_digest = defaultdict(list)
         for content in self.contents:
             self._by_digest[content.rows_digest].append(content)
         self._names = set(self.marks)
         self._met: set[str] = set()
 
-    @classmethod
-    def read(cls, access: Access) -> Self:
-        tx, tree_id = access.tx, access.tree_id
-        return cls(marks.all_marks(tx, tree_id), marks.all_contents(tx, tree_id))
-
-    def task(self, record: TreeRecord, encoder: Encoder, work: Any, done: list[Content]) -> Task:
+    def task(
+        self, record: TreeRecord, encoder: Encoder, work: Any, done: Iterable[Content]
+    ) -> Task:
+        done = list(done)
         return Task(
             record,
             encoder,

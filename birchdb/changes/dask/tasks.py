@@ -1,21 +1,18 @@
 """What a worker does with one partition. It has the rows and the task, and no database."""
 
-from collections.abc import Callable, Iterable
-from contextlib import closing
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
-from birchdb.cf.features import Features
 from birchdb.changes.digests import Opening
 from birchdb.changes.inputs import Input
-from birchdb.changes.parsed import ParsedRows
-from birchdb.encoding.encoder import Encoder, only, usable
+from birchdb.changes.parsed import ParsedRows, numbered
+from birchdb.changes.tracker import Summarised, Work
+from birchdb.encoding.encoder import Encoder, counted
 from birchdb.encoding.plan import selection_for
 from birchdb.errors import InvalidValueError
-from birchdb.labels.stage import label_batch
-from birchdb.methods.models.interface import Labels, Model
 from birchdb.sources.interface import Batch
 from birchdb.store.catalog import TreeRecord
 from birchdb.store.layout import Layout
@@ -28,7 +25,7 @@ from birchdb.tree.settings import TreeSettings
 class Task:
     record: TreeRecord
     encoder: Encoder
-    work: Callable[[Layout, Iterable[Batch]], Any]
+    work: Work
     lengths: frozenset[int] = frozenset()  # Of the contents that the tree knows.
     done: frozenset[str] = frozenset()  # Digests of rows that are likely to need no work.
     done_files: dict[str, Content] = field(default_factory=dict)  # By the digest of their bytes.
@@ -46,7 +43,7 @@ class Visit:
     content: Content  # What the partition holds; the driver names its source and edition.
     digests: dict[int, str]  # Of its first rows, at each known length.
     start: int
-    result: Any = None  # Of the work on the rows from `start` on, if there are any.
+    results: Sequence[Any] = ()  # Of the work on the rows from `start` on.
     missing: dict[str, int] = field(default_factory=dict)
     opening: str | None = None  # The digest of the first few different rows from `start` on.
 
@@ -56,39 +53,35 @@ def perform(task: Task, name: str, data: Any) -> Visit:
     known = task.done_files.get(found.file_print[1] or "")
     if known and task.start is None:
         return Visit(known, {known.n_rows: known.rows_digest}, known.n_rows)
-    with closing(ParsedRows(replace(task.encoder, source=name))) as reading:
+    with ParsedRows(replace(task.encoder, source=name)) as rows:
         if isinstance(data, str) or len(data):
-            with found.opened(baskets=False) as source:
-                reading.read(source.batches(selection_for(task.record, source)))
-        digests = reading.digests_at(task.lengths)
+            with found.opened(task.encoder.layout.kind) as source:
+                rows.read(source.batches(selection_for(task.record, source)))
+        digests = rows.digests_at(task.lengths)
         start = task.start
         if start is None:
             start = max((n for n, digest in digests.items() if digest in task.done), default=0)
-        result, opening = None, Opening(None)
-        if start < reading.n_rows:
-            opening.update(next(iter(reading.batches(start=start))))
-            result = task.work(task.encoder.layout, reading.batches(start=start))
+        results, opening = [], Opening(None)
+        if start < rows.n_rows:
+            opening.update(next(iter(rows.batches(start=start))))
+            results = list(task.work(numbered(rows.batches(start=start), start)))
         n_bytes, bytes_digest = found.settled_print()
         content = Content(
-            "", 1, reading.n_rows, reading.digest, reading.is_distinctive, n_bytes, bytes_digest
+            "", 1, rows.n_rows, rows.digest, rows.is_distinctive, n_bytes, bytes_digest
         )
-        return Visit(content, digests, start, result, reading.missing_counts, opening.digest)
+        return Visit(content, digests, start, results, rows.missing_counts, opening.digest)
 
 
 def summarise(
     settings: TreeSettings, metric: list[float] | None, layout: Layout, batches: Iterable[Batch]
-) -> tuple[Features, int]:
-    """The rows' leaf entries, and how many rows they hold. `metric` is the tree's, once frozen."""
+) -> Iterator[Summarised]:
+    """`metric` is the tree's, once frozen."""
     tree = CFTree(settings if metric is None else replace(settings, scale="none"))
     if metric is not None:
         tree.state.measure_by(np.array(metric), settings.threshold)
-    count = 0
+    added = skipped = 0
     for batch in batches:
-        rows = only(batch, usable(layout, batch))
+        rows = counted(layout, batch)
         tree.insert(rows.values, rows.weights)
-        count += len(rows)
-    return tree.entries()[1], count
-
-
-def label_rows(model: Model, layout: Layout, batches: Iterable[Batch]) -> list[Labels]:
-    return [label_batch(model, layout, batch) for batch in batches]
+        added, skipped = added + len(rows), skipped + len(batch) - len(rows)
+    yield Summarised(tree.entries()[1], added, skipped)

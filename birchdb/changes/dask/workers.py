@@ -66,8 +66,14 @@ class Workers:
                     yield partition, self._finish(partition, answer)
                     advance(1)
 
-    def visit_from(self, task: Task, partition: Partition, start: int) -> Visit:
-        return self._finish(partition, self._start(replace(task, start=start), [partition])[0])
+    def visit_from(self, task: Task, partition: Partition, visit: Visit, start: int) -> Visit:
+        """The same visit, or another if the worker guessed wrong where its work begins."""
+        if visit.start == start:
+            return visit
+        again = self._finish(partition, self._start(replace(task, start=start), [partition])[0])
+        if again.content.rows_digest != visit.content.rows_digest:
+            raise SourceError(f"{partition.name} changes each time it is read")
+        return again
 
     def _start(self, task: Task, wave: Sequence[Partition]) -> list[Any]:
         """A function for each partition that waits for its answer."""

@@ -30,28 +30,28 @@ def repeated_key(source: str, key: tuple[Any, ...]) -> SourceError:
     return SourceError(f"{source} has the key {shown} more than once; a key must be unique")
 
 
-def require_unique_keys(reading: ParsedRows) -> None:
-    if not reading.encoder.layout.keys or reading.n_rows - reading.first_row < 2:
+def require_unique_keys(parsed: ParsedRows) -> None:
+    if not parsed.encoder.layout.keys or parsed.n_rows - parsed.first_row < 2:
         return
-    with closing(_bins_for(reading)) as bins:
-        _deal(bins, ((keys, 0) for keys in reading.key_batches()))
+    with closing(_bins_for(parsed)) as bins:
+        _deal(bins, ((keys, 0) for keys in parsed.key_batches()))
         for number in range(bins.count):
-            _require_no_repeat(reading, np.sort(_records(bins, number)["key"]))
+            _require_no_repeat(parsed, np.sort(_records(bins, number)["key"]))
 
 
-def compare(reading: ParsedRows, stored: Digested) -> tuple[Flags, Flags]:
+def compare(parsed: ParsedRows, stored: Digested) -> tuple[Flags, Flags]:
     """Which of the source's rows are not stored as they are, and which stored keys it lacks.
 
     A key that the source repeats is an error.
     """
-    with closing(_bins_for(reading)) as ours, closing(Bins(ours.count)) as theirs:
-        digested = ((batch.keys, value_digests(batch)) for batch in reading.batches())
+    with closing(_bins_for(parsed)) as ours, closing(Bins(ours.count)) as theirs:
+        digested = ((batch.keys, value_digests(batch)) for batch in parsed.batches())
         differs = np.ones(_deal(ours, digested), bool)
         is_absent = np.ones(_deal(theirs, stored), bool)
         for number in range(ours.count):
             rows = _by_key(_records(ours, number))
             keys = rows["key"].copy()
-            _require_no_repeat(reading, keys)
+            _require_no_repeat(parsed, keys)
             for piece in map(_by_key, theirs.pieces(number) if len(rows) else ()):
                 partners = rows.take(np.searchsorted(keys, piece["key"]), mode="clip")
                 is_there = (partners["key"] == piece["key"]) & (partners["rest"] == piece["rest"])
@@ -61,8 +61,8 @@ def compare(reading: ParsedRows, stored: Digested) -> tuple[Flags, Flags]:
     return differs, is_absent
 
 
-def _bins_for(reading: ParsedRows) -> Bins:
-    return Bins(min(reading.n_rows // _ROWS_PER_BIN + 1, _MOST_BINS))
+def _bins_for(parsed: ParsedRows) -> Bins:
+    return Bins(min(parsed.n_rows // _ROWS_PER_BIN + 1, _MOST_BINS))
 
 
 def _deal(bins: Bins, chunks: Digested) -> int:
@@ -86,12 +86,12 @@ def _by_key(records: Any) -> Any:
     return records.take(np.argsort(records["key"]))
 
 
-def _require_no_repeat(reading: ParsedRows, ascending: Hashes) -> None:
+def _require_no_repeat(parsed: ParsedRows, ascending: Hashes) -> None:
     """Equal hashes only raise the suspicion. The keys themselves decide."""
     suspects, seen = ascending[1:][ascending[1:] == ascending[:-1]], set()
-    for keys in reading.key_batches() if len(suspects) else ():
+    for keys in parsed.key_batches() if len(suspects) else ():
         rows = np.isin(key_hashes(keys)[0], suspects)
         for key in zip(*(column[rows].tolist() for column in keys), strict=True):
             if key in seen:
-                raise repeated_key(reading.encoder.source, key)
+                raise repeated_key(parsed.encoder.source, key)
             seen.add(key)

@@ -21,36 +21,36 @@ _RANGES_PER_BATCH = 4
 _SAMPLE_KEYS = 10_000
 
 
-def by_key_range(reading: ParsedRows, wanted: Flags | None, size: int) -> Iterator[Batch]:
+def by_key_range(parsed: ParsedRows, wanted: Flags | None, size: int) -> Iterator[Batch]:
     """The wanted rows, or all. Their order does not depend on which are wanted."""
-    usual = default_batch_size(reading.encoder.layout)
-    bounds = _bounds(reading, usual) if reading.n_rows > usual else None
+    usual = default_batch_size(parsed.encoder.layout)
+    bounds = _bounds(parsed, usual) if parsed.n_rows > usual else None
     if bounds is None:
-        yield from _chosen(reading, wanted, size)
+        yield from _chosen(parsed, wanted, size)
         return
     with closing(Bins(len(bounds) + 1)) as bins:
-        for batch in _chosen(reading, wanted, usual):
+        for batch in _chosen(parsed, wanted, usual):
             bins.deal(batch, np.searchsorted(bounds, batch.keys[0]))
         yield from _resized((piece for n in range(bins.count) for piece in bins.pieces(n)), size)
 
 
-def _bounds(reading: ParsedRows, batch_rows: int) -> Any:
+def _bounds(parsed: ParsedRows, batch_rows: int) -> Any:
     """Values of the first key column that part the rows evenly. None if those are in order."""
-    step = reading.n_rows // _SAMPLE_KEYS + 1
-    sample = np.concatenate([keys[0][::step].copy() for keys in reading.key_batches()])
+    step = parsed.n_rows // _SAMPLE_KEYS + 1
+    sample = np.concatenate([keys[0][::step].copy() for keys in parsed.key_batches()])
     ascending = np.sort(sample)
     if (sample == ascending).all() or (sample == ascending[::-1]).all():
         return None
-    count = min(_RANGES_PER_BATCH * reading.n_rows // batch_rows, _MOST_RANGES)
+    count = min(_RANGES_PER_BATCH * parsed.n_rows // batch_rows, _MOST_RANGES)
     return ascending[np.arange(1, count) * len(sample) // count]
 
 
-def _chosen(reading: ParsedRows, wanted: Flags | None, size: int) -> Iterator[Batch]:
+def _chosen(parsed: ParsedRows, wanted: Flags | None, size: int) -> Iterator[Batch]:
     if wanted is None:
-        return reading.batches(size)
-    step = default_batch_size(reading.encoder.layout)
-    starts = range(0, reading.n_rows, step)
-    pairs = zip(starts, reading.batches(step), strict=True)
+        return parsed.batches(size)
+    step = default_batch_size(parsed.encoder.layout)
+    starts = range(0, parsed.n_rows, step)
+    pairs = zip(starts, parsed.batches(step), strict=True)
     return _resized((only(batch, wanted[start : start + step]) for start, batch in pairs), size)
 
 

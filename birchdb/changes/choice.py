@@ -1,0 +1,42 @@
+"""Which tracker follows a source."""
+
+from contextlib import ExitStack
+from dataclasses import replace
+
+from birchdb.changes.append.tracker import AppendTracker
+from birchdb.changes.cursor.tracker import CursorTracker, followed_by
+from birchdb.changes.dask.routing import Partitioned
+from birchdb.changes.dask.tracker import PartitionTracker
+from birchdb.changes.inputs import Input, require
+from birchdb.changes.keyed.tracker import KeyedTracker
+from birchdb.changes.load import Load
+from birchdb.changes.tracker import Tracker
+from birchdb.handle.open_tree import OpenTree
+
+
+def choose_tracker(
+    tree: OpenTree,
+    cleanup: ExitStack,
+    found: Input | None,
+    partitions: Partitioned | None,
+    load: Load | None,
+) -> Tracker:
+    """`load` is the ingest that it is for, if any. That may be a tree's first."""
+    layout = tree.record.layout
+    if partitions:
+        return PartitionTracker(tree, cleanup, partitions)
+    if layout and layout.tracks_rows:
+        return KeyedTracker(tree, cleanup, found)
+    found = require(found, tree)
+    if found.table and layout and not (load and load.options.cursor):
+        if cursor := followed_by(tree, found, by_rows=bool(load and not load.options.as_new)):
+            if load:
+                load.options = replace(load.options, cursor=cursor)
+            return CursorTracker(tree, cleanup, found)
+    elif load and load.options.cursor:
+        return CursorTracker(tree, cleanup, found)
+    elif load and not layout and (found.table or load.columns.key):
+        with load.opened(found):
+            if load.plan.layout.tracks_rows:
+                return KeyedTracker(tree, cleanup, found)
+    return AppendTracker(tree, cleanup, found)

@@ -1,0 +1,68 @@
+"""What every tracker offers: given a position in its source, what has changed since.
+
+1. A change and the position after it are stored in one commit, so a job may stop anywhere.
+2. That commit first checks that the position before it is still the stored one.
+3. Whatever can be refused is refused before the source's first change.
+4. Labels keep a position of their own, so a kill between ingest and label loses none.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+
+from birchdb.handle.open_tree import Writer
+from birchdb.sources.interface import Batch
+
+if TYPE_CHECKING:
+    from birchdb.cf.features import Features
+    from birchdb.changes.load import Load
+
+Position = dict[str, Any]
+PositionOf = Callable[[str], Position | None]  # By the source's name. None asks for every row.
+# Done where the rows are, which may be on a worker. A row without a key has its number as one.
+Work = Callable[[Iterable[Batch]], Iterable[Any]]
+
+
+class OvertakenError(Exception):
+    """Another job has read the same source in the meantime, so this one must read it again."""
+
+
+class Summarised(NamedTuple):
+    """Rows that a worker has made into leaf entries."""
+
+    entries: Features
+    added: int
+    skipped: int
+
+
+@dataclass(frozen=True)
+class Change:
+    # Checks the position on entry, and stores the next one on leaving. A keyed tracker's gives
+    # whether the added keys are sure to be new.
+    move: Callable[[Writer], AbstractContextManager[Any]]
+    added: Iterable[Batch] = ()  # A keyed tree upserts them.
+    removed: Iterable[Batch] = ()  # By key on a keyed tree, and else by value.
+    summarised: Iterable[Summarised] = ()
+
+
+@dataclass(frozen=True)
+class Span:
+    """The rows of one source that lie past a position."""
+
+    source: str
+    results: Iterable[Any]  # Of the work on them.
+    count: int | None
+    position: Position  # After them.
+    is_whole: bool  # The source has no other rows.
+    may_overlap: bool = False  # Whether other spans can hold some of the same keys.
+    is_spooled: bool = True  # The results need no database, so another thread may take them.
+
+
+class Tracker(Protocol):
+    def changes(self, load: Load) -> Iterator[Change]:
+        """From the position that the tree has stored."""
+
+    def since(self, position_of: PositionOf, work: Work) -> Iterator[Span]: ...
