@@ -5,9 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
-from birchdb import clock
 from birchdb.errors import ConflictError, InvalidValueError, NotFoundError
 from birchdb.handle.tree_options import require_agreement
 from birchdb.store import catalog, migrate
@@ -19,6 +18,8 @@ from birchdb.store.labels import LabelStore
 from birchdb.store.layout import Layout
 from birchdb.store.pages import page_reads
 from birchdb.store.runs import RunRecord, RunStore
+from birchdb.summaries.interface import Size
+from birchdb.summaries.kinds import size_of, summary_of
 from birchdb.tree.settings import TreeSettings
 
 if TYPE_CHECKING:
@@ -54,11 +55,7 @@ class Access:
         return RowStore(self.tx, self.tree_id, self.record.shape)
 
     def size(self) -> Size:
-        """The summary's version, weight and number of entries, for every kind of tree."""
-        if self.record.layout and self.record.layout.is_numeric:
-            head = page_reads.read_head(self.tx, self.tree_id)
-            return Size(head.version, head.n, head.n_entries + head.n_set_aside)
-        return Size(*(self.record.sample.get(name, 0) for name in Size._fields))
+        return size_of(self)
 
     def require_rows(self) -> Size:
         size = self.size()
@@ -72,12 +69,6 @@ class Access:
         return self.runs.record(self.record.run_id)
 
 
-class Size(NamedTuple):
-    version: int
-    n: float
-    n_entries: int
-
-
 class Writer(Access):
     """A transaction that holds the tree's writer lock."""
 
@@ -86,7 +77,7 @@ class Writer(Access):
     ) -> None:
         super().__init__(tx, record)
         self.pager = pager
-        self._cache_mb = cache_mb
+        self.cache_mb = cache_mb
 
     def amend(self, **changes: Any) -> None:
         self.record = catalog.amend(self.tx, self.record, **changes)
@@ -96,42 +87,16 @@ class Writer(Access):
         if self.record.layout is None:
             self.record = catalog.set_layout(self.tx, self.record, layout, settings)
             self.amend(options={**self.record.options, **options})
-            if layout.is_numeric:
-                page_reads.create_head(self.tx, self.tree_id, settings)
+            summary_of(self).create()
         elif (self.record.layout, self.record.settings) != (layout, settings):
             raise ConflictError(
                 f"another job has just given tree {self.record.name!r} other columns or options; "
                 "run again to use them"
             )
 
-    @contextmanager
-    def summary(self, ageing_step: float = _AGEING_STEP) -> Iterator[Any]:
+    def summary(self, ageing_step: float = _AGEING_STEP) -> AbstractContextManager[Any]:
         """The CFTree, aged up to now, or a categorical tree's Sample. Leaving writes it back."""
-        record = self.record
-        if not record.shape.is_numeric:
-            from birchdb.store.samples import Sample
-
-            assert record.settings
-            sample = Sample(self.tx, self.tree_id, record.settings.max_entries, record.sample)
-            yield sample
-            self.amend(sample=sample.state)
-            return
-        if self.pager is None:
-            from birchdb.store.pages.pager import Pager
-
-            assert record.settings
-            self.pager = Pager(record.tree_id, record.settings, self._cache_mb)
-        with self.pager.writing(self.tx) as engine:
-            now = clock.now().timestamp()
-            if (elapsed := half_lives_due(record, now)) > ageing_step:
-                engine.age(0.5**elapsed)
-                self.amend(aged_at=now)
-            yield engine
-
-
-def half_lives_due(record: TreeRecord, now: float) -> float:
-    half_life = record.policy.get("half_life")
-    return (now - record.aged_at) / half_life if half_life and record.aged_at is not None else 0
+        return summary_of(self).changing(ageing_step)
 
 
 class OpenTree:

@@ -43,7 +43,7 @@ class Request:
     k_range: tuple[int, int] | None = None  # None leaves the range to the search.
     seed: int = 0
     warm_centers: Floats | None = None  # The previous run's centres, of any number.
-    options: dict[str, Any] = field(default_factory=dict)  # Those that the method declares.
+    options: dict[str, Any] = field(default_factory=dict)  # Among them, those that it declares.
 
 
 class Fit(Protocol):

@@ -15,7 +15,7 @@ from birchdb.report.drawing import ABOVE, BELOW, FAINT, INK, MUTED, colour, new_
 from birchdb.report.map import draw_map
 from birchdb.report.profiles import Profiles
 from birchdb.report.snapshot import Snapshot, read_snapshot
-from birchdb.runs.entries import read_linkage
+from birchdb.runs.hierarchy import read_linkage
 
 MOST_BRANCHES = 30
 _MOST_CLUSTERS = 30

@@ -7,8 +7,8 @@ from typing import Any, Literal, NamedTuple
 from birchdb.handle.open_tree import Access
 from birchdb.report import words
 from birchdb.store import excerpts, job_log
-from birchdb.store.pages import page_reads
 from birchdb.store.pages.check import check_pages
+from birchdb.summaries.kinds import head_of
 
 # A larger tree takes too long to verify while its reader waits.
 _MOST_ENTRIES_CHECKED = 50_000
@@ -47,7 +47,7 @@ def read_health(access: Access) -> Health:
 
 def _soundness(access: Access) -> list[Finding]:
     settings, count = access.record.settings, access.size().n_entries
-    if not (settings and access.record.shape.is_numeric):
+    if not (settings and head_of(access)):
         return []
     if count > min(_MOST_ENTRIES_CHECKED, _MOST_VALUES_CHECKED // settings.n_features):
         text = "The summary is too large to verify for a report; “birchdb check” verifies it."
@@ -76,9 +76,8 @@ def _facts(access: Access) -> dict[str, str]:
     assert settings
     budget = f" of {settings.max_entries:,}" if settings.max_entries else ""
     facts = {"Rows": words.number(size.n), "Entries": f"{size.n_entries:,}{budget}"}
-    if not access.record.shape.is_numeric:
+    if not (head := head_of(access)):
         return facts
-    head = page_reads.read_head(access.tx, access.tree_id)
     return facts | {
         "Entries set aside": f"{head.n_set_aside:,}",
         "Pages": f"{head.n_nodes:,}, on {words.counted(head.height, 'level')}",

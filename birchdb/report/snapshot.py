@@ -14,12 +14,13 @@ from birchdb.cf.cells import copy_features
 from birchdb.cf.features import Features
 from birchdb.handle.open_tree import Access
 from birchdb.results import Run
-from birchdb.runs.entries import read_linkage
+from birchdb.runs.hierarchy import read_linkage
 from birchdb.runs.publish import describe_run
 from birchdb.store import excerpts
 from birchdb.store.pages import page_reads
 from birchdb.store.runs import RunRecord
 from birchdb.store.schema import tables
+from birchdb.summaries.kinds import head_of
 
 _MOST_POINTS = 10_000
 _MOST_VALUES = 2**22
@@ -83,6 +84,7 @@ class Snapshot:
 
 def read_snapshot(access: Access) -> Snapshot:
     layout, settings, size = access.record.layout, access.record.settings, access.size()
+    head = head_of(access)
     run = describe_run(access) if access.record.run_id else None
     rows = sorted(run.clusters, key=lambda row: -row["n"]) if run else []
     ids = np.array([row["cluster_id"] for row in rows], np.int64)
@@ -90,7 +92,7 @@ def read_snapshot(access: Access) -> Snapshot:
     points = strays = Points(_NO_POINTS, ids[:0], np.empty(0, bool))
     names: list[str] = []
     factors, total, cores = np.empty(0), _NO_POINTS, _NO_POINTS
-    if layout and layout.is_numeric:
+    if layout and head:
         names, (points, strays) = layout.feature_names, _read_entries(access)
         if run:
             factors = np.array(access.published_run().factors)
@@ -99,7 +101,7 @@ def read_snapshot(access: Access) -> Snapshot:
             cores = Features(n, mean, n[:, None] * spread**2)
             total = cores.total()
         else:
-            factors = np.sqrt(page_reads.read_head(access.tx, access.tree_id).metric)
+            factors = np.sqrt(head.metric)
             total = page_reads.read_total(access.tx, access.tree_id, layout.width)
     elif layout:
         names, points = _read_items(access)
@@ -111,7 +113,7 @@ def read_snapshot(access: Access) -> Snapshot:
         cores = points.features.grouped(groups, len(ids) + 1)[: len(ids)]
     return Snapshot(
         access.record.name,
-        layout is None or layout.is_numeric,
+        layout is None or head is not None,
         bool((layout and layout.weight) or access.record.aged_at or size.n % 1),
         bool(settings and settings.scale == "standard"),
         size.n,

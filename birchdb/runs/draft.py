@@ -1,16 +1,20 @@
 """A run that is worked out but not yet published, and giving its clusters their lasting ids."""
 
+from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
 from birchdb.arrays import Floats, Ints
+from birchdb.errors import CorruptionError
 from birchdb.handle.open_tree import Access
 from birchdb.methods.models.interface import Model
 from birchdb.runs.ids import Link, match_ids
+from birchdb.runs.models import load_model
 from birchdb.store.runs import RunRecord
 from birchdb.store.schema import tables
+from birchdb.summaries.leaves import Profiles
 
 
 @dataclass(frozen=True)
@@ -25,6 +29,14 @@ class Draft:
     columns: dict[str, dict[str, Any]] = field(default_factory=dict)
 
 
+def cluster_rows(
+    ids: Ints, sizes: Floats, outlying: Floats, profiles: Profiles
+) -> list[dict[str, Any]]:
+    columns = {"cluster_id": ids.tolist(), "n": sizes.tolist(), "n_outliers": outlying.tolist()}
+    columns |= profiles
+    return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
+
+
 @dataclass(frozen=True)
 class Predecessor:
     """The published run, and where the weight of its clusters now lies."""
@@ -35,10 +47,14 @@ class Predecessor:
     entry_ids: Ints
     cluster_ids: Ints
     weights: Floats
+    model: Model | None
 
     @classmethod
-    def read(cls, access: Access, *, forwarded: bool = True) -> "Predecessor":
-        run_id, runs = access.record.run_id, access.runs
+    def read(cls, access: Access, *, forwarded: bool = True, with_model: bool = False) -> Self:
+        run_id, runs, model = access.record.run_id, access.runs, None
+        if run_id and with_model:
+            with suppress(CorruptionError):  # Clustering again is the cure for that.
+                model = load_model(access, access.published_run())
         chunks = [np.empty((0, 3))]
         if run_id:
             chunks += [
@@ -52,6 +68,7 @@ class Predecessor:
             entry_ids.astype(np.int64),
             cluster_ids.astype(np.int32),
             weights.copy(),  # A view would keep all three columns.
+            model,
         )
 
     @property

@@ -16,14 +16,14 @@ from birchdb.methods.models.prototypes import NearestPrototype
 from birchdb.methods.shared.quality import measure
 from birchdb.methods.shared.sums import sums_by_cluster
 from birchdb.progress import track
-from birchdb.runs.draft import Draft
-from birchdb.runs.entries import cluster_rows
+from birchdb.runs.draft import Draft, cluster_rows
 from birchdb.runs.ids import Link
 from birchdb.runs.models import load_model
 from birchdb.runs.request import require_centres
 from birchdb.sources.interface import Batch
 from birchdb.store.layout import Layout
 from birchdb.store.schema import tables
+from birchdb.summaries.cf_leaves import profiles_of
 
 _NEARLY_ALL = 0.999
 
@@ -69,17 +69,16 @@ def refined(
     if not cores.n.any():
         raise SourceError("the source has no rows near any cluster to refine the centres on")
     metric = model.factors**2
-    clusters = cluster_rows(
-        model.cluster_ids, cores.n + outlying, outlying, replace(cores, mean=centers), metric
-    )
+    profiles = profiles_of(replace(cores, mean=centers), metric)
+    clusters = cluster_rows(model.cluster_ids, cores.n + outlying, outlying, profiles)
     held = cores[cores.n > 0]
-    summary = Entries(
+    entries = Entries(
         held.n, (held.mean - model.origin) * model.factors, (held.ssd * metric).sum(axis=1)
     )
     each_alone = np.arange(len(held))
     quality = measure(
-        summary,
-        Clustering(each_alone, each_alone < 0, Prototypes(summary.mean, each_alone, summary.n)),
+        entries,
+        Clustering(each_alone, each_alone < 0, Prototypes(entries.mean, each_alone, entries.n)),
     )
     record = replace(
         draft.record,

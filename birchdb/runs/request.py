@@ -4,27 +4,18 @@ from dataclasses import dataclass
 from typing import Any
 
 from birchdb.errors import InvalidValueError
-from birchdb.methods.registry import METHOD_NAMES, Method, find_method
+from birchdb.handle.open_tree import OpenTree
+from birchdb.methods.registry import METHODS, Method, find_method
 from birchdb.options import ClusterOptions
 from birchdb.store.runs import RunRecord
 
-_FOR_CATEGORIES = {"theta": 0.5, "assign": "rock", "neighbors": 5}
+_SIZES = {"k", "distance_threshold"}
 
 
 @dataclass(frozen=True)
 class Asked:
+    method: Method
     options: dict[str, Any]  # As a run records them.
-    clusterer: Any = None  # A scikit-learn one, which is not stored.
-
-    @property
-    def method(self) -> Method:
-        name = self.options["method"]
-        if self.clusterer is None and "clusterer" in self.options:
-            raise InvalidValueError(
-                f"the last run used scikit-learn's {name}, which is not stored; "
-                "pass it again from Python, or name another method"
-            )
-        return find_method(name if self.clusterer is None else self.clusterer)
 
     def size(self, previous: RunRecord | None) -> dict[str, Any]:
         """The k, range of k or distance to aim for. With none given, the last run's k holds."""
@@ -38,64 +29,70 @@ class Asked:
         }
 
 
-def ask(
-    stored: dict[str, Any], given: ClusterOptions, *, kind: str, passes: int | None = None
+def ask_of(
+    tree: OpenTree, given: ClusterOptions, passes: int | None = None, *, kind: str = "numeric"
 ) -> Asked:
+    """`kind` is for a tree that has no columns yet."""
+    stored = {}
+    if tree.is_stored:
+        with tree.reading() as access:
+            stored = access.published_run().options if access.record.run_id else {}
+    layout = tree.record.layout
+    return ask(stored, given, kind=layout.kind if layout else kind, passes=passes)
+
+
+def ask(stored: dict[str, Any], given: ClusterOptions, *, kind: str, passes: int | None) -> Asked:
     """Raises for whatever no data could make possible, so that it can be asked before ingesting."""
-    numeric = kind == "numeric"
-    new = given.given()
-    method = new.pop("method", None)
-    clusterer = None if method is None or isinstance(method, str) else method
-    options = {"method": "kmeans" if numeric else "rock", "seed": 0, **stored}
-    options.pop("fresh", None)
-    if method is not None and method != options["method"]:
-        for name in (
-            "distance_threshold",
-            "clusterer",
-            "passes",
-            *(["k"] if clusterer is not None else []),
-        ):
+    stored = {"method": "kmeans" if kind == "numeric" else "rock", "seed": 0, **stored}
+    new = given.given() | ({} if passes is None else {"passes": passes})
+    if "clusterer" in stored and new.get("method", stored["method"]) == stored["method"]:
+        raise InvalidValueError(
+            f"the last run used scikit-learn's {stored['method']}, which is not stored; "
+            "pass it again from Python, or name another method"
+        )
+    method = find_method(new.get("method", stored["method"]), kind)
+    if not isinstance(new.get("method", ""), str):
+        new |= {"method": method.name, "clusterer": repr(new["method"])}
+    own = method.options(kind)
+    foreign = {name for each in METHODS.values() for name in each.options(kind)} - own.keys()
+    if unused := foreign & new.keys():
+        raise _not_taken(min(unused), method, kind)
+    outdated = {"fresh", *foreign}
+    if "clusterer" in new or method.name != stored["method"]:
+        outdated |= {"distance_threshold", "clusterer", "passes"}
+    if new.keys() & {"clusterer", *_SIZES}:
+        outdated |= _SIZES
+    options = own | {name: value for name, value in stored.items() if name not in outdated} | new
+    for name in ("fresh", "passes"):
+        if not options.get(name):
             options.pop(name, None)
-        options["method"] = method
-    if clusterer is not None:
-        options |= {"method": find_method(clusterer).name, "clusterer": repr(clusterer)}
-    if new.keys() & {"k", "distance_threshold"}:
-        options = {
-            name: value
-            for name, value in options.items()
-            if name not in ("k", "distance_threshold")
-        }
-    options |= new | ({} if passes is None else {"passes": passes})
-    options = {
-        name: value for name, value in options.items() if value or name not in ("fresh", "passes")
-    }
-    if not numeric:
-        _validate_for_categories(options)
-        # Baskets share few items even when they are alike.
-        return Asked(_FOR_CATEGORIES | ({"theta": 0.25} if kind == "baskets" else {}) | options)
-    if unused := new.keys() & _FOR_CATEGORIES.keys():
-        raise InvalidValueError(f"{min(unused)} is for categorical trees, and this one is numeric")
-    asked = Asked(options, clusterer)
-    asked.method.validate(**asked.size(None))
-    if options.get("passes"):
-        require_centres(options["method"])
+    return _validated(Asked(method, options))
+
+
+def _not_taken(option: str, method: Method, kind: str) -> InvalidValueError:
+    takers = [each for each in METHODS.values() if option in each.options(kind)]
+    if kind == "numeric" and all(each.categorical for each in takers):
+        return InvalidValueError(f"{option} is for categorical trees, and this one is numeric")
+    names = " or ".join(each.name for each in takers)
+    return InvalidValueError(f"{option} is for {names}, not {method.name}")
+
+
+def _validated(asked: Asked) -> Asked:
+    method, size = asked.method, asked.size(None)
+    if not method.categorical:
+        method.validate(**size)
+    elif size["k_range"] or asked.options.keys() & {"distance_threshold", "passes"}:
+        raise InvalidValueError(
+            f"{method.name} takes a k or auto, and no range, distance_threshold or passes"
+        )
+    if "passes" in asked.options:
+        require_centres(method.name)
     return asked
 
 
 def require_centres(method: str) -> None:
-    able = [name for name in METHOD_NAMES if find_method(name).centre_based]
+    able = [name for name, each in METHODS.items() if each.centre_based]
     if method not in able:
         raise InvalidValueError(
             f"passes move centres, so they need {' or '.join(able)}, not {method}"
-        )
-
-
-def _validate_for_categories(options: dict[str, Any]) -> None:
-    if options["method"] != "rock":
-        raise InvalidValueError(
-            f"a categorical tree is clustered by rock, not by {options['method']}"
-        )
-    if "distance_threshold" in options or isinstance(options.get("k"), list) or "passes" in options:
-        raise InvalidValueError(
-            "rock takes a k or auto, and no range, distance_threshold or passes"
         )

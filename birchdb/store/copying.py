@@ -10,7 +10,6 @@ from birchdb.store.db import bulk
 from birchdb.store.db.dialects import dialect
 from birchdb.store.db.transaction import Transaction
 from birchdb.store.layout import Layout
-from birchdb.store.pages.page_reads import copy_pages
 from birchdb.store.rows import rows_per_page
 from birchdb.store.schema import tables, tree_tables
 
@@ -21,9 +20,7 @@ _FLAGS = {0: False, 1: True}
 def copy_tree(
     source: Transaction, source_id: int, target: Transaction, target_id: int, layout: Layout
 ) -> None:
-    """Everything but the tree's own record and its jobs. The target's tables exist, empty."""
-    if layout.is_numeric:
-        copy_pages(source, source_id, target, target_id)
+    """Everything but the tree's record, pages and jobs. The target's tables exist, empty."""
     for table in tables.TREE_TABLES:
         if not any(isinstance(column.type, JSON | DateTime) for column in table.c):
             _copy_rows(source, table, target, table, rows_per_page(layout), source_id, target_id)

@@ -7,8 +7,8 @@ from birchdb import clock
 from birchdb.handle.open_tree import OpenTree
 from birchdb.runs.publish import describe_run
 from birchdb.store import job_log
-from birchdb.store.pages import page_reads
 from birchdb.store.schema import views
+from birchdb.summaries.kinds import head_of
 
 
 def describe(tree: OpenTree) -> dict[str, Any]:
@@ -32,8 +32,7 @@ def describe(tree: OpenTree) -> dict[str, Any]:
             "run": describe_run(access).to_dict() if record.run_id else None,
             "jobs": job_log.recent_jobs(access.tx, access.tree_id, 5),
         }
-        if layout and layout.is_numeric:
-            head = page_reads.read_head(access.tx, access.tree_id)
+        if head := head_of(access):
             shown = ("height", "n_nodes", "n_set_aside", "threshold", "rebuilds", "scale_frozen")
             description |= {name: getattr(head, name) for name in shown}
     for job in description["jobs"]:

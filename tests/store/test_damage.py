@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from birchdb.errors import CorruptionError
-from birchdb.store.pages.check import repair_pages
+from birchdb.store.pages.repair import repair_pages
 from birchdb.tree.settings import TreeSettings
 from tests.tree.stored import StoredTree, blobs
 

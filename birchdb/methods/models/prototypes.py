@@ -35,7 +35,7 @@ class NearestPrototype:
     @classmethod
     def from_rows(cls, rows: ModelRows, run: Fitting) -> Self:
         origin, factors = np.array(run.origin), np.array(run.factors)
-        if set(map(len, rows.vector)) != {8 * len(origin)}:
+        if any(not isinstance(each, bytes) or len(each) != 8 * len(origin) for each in rows.vector):
             raise ValueError(f"has a vector without {len(origin)} values")
         prototypes = np.frombuffer(bytearray().join(rows.vector), "<f8").reshape(-1, len(origin))
         return cls(prototypes, rows.cluster_id, rows.outlier_distance, origin, factors)

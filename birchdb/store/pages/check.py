@@ -28,13 +28,6 @@ def check_pages(tx: Transaction, tree_id: int, settings: TreeSettings) -> list[s
         return _Check(tx, tree_id, settings).run()
 
 
-def repair_pages(tx: Transaction, tree_id: int, settings: TreeSettings) -> list[str]:
-    """Rebuild the nodes, links and head from the leaf entries. Returns what could not be saved."""
-    from birchdb.store.pages.repair import repair
-
-    return repair(tx, tree_id, settings)
-
-
 class _Check:
     def __init__(self, tx: Transaction, tree_id: int, settings: TreeSettings) -> None:
         self._tx, self._tree_id, self._settings = tx, tree_id, settings

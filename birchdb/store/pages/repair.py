@@ -26,7 +26,8 @@ _SURVIVING_FIELDS = (
 )
 
 
-def repair(tx: Transaction, tree_id: int, settings: TreeSettings) -> list[str]:
+def repair_pages(tx: Transaction, tree_id: int, settings: TreeSettings) -> list[str]:
+    """Rebuild the nodes, links and head from the leaf entries. Returns what could not be saved."""
     tx.sql("DELETE FROM birchdb_nodes WHERE tree_id = ?", (tree_id,))
     tx.sql("DELETE FROM birchdb_entries WHERE tree_id = ? AND entry_id < 1", (tree_id,))
     ids, losses = _drop_unreadable(tx, tree_id, settings.n_features)

@@ -1,0 +1,55 @@
+"""Checking the published run and its labels' counts, and mending them."""
+
+import logging
+
+from birchdb.errors import CorruptionError
+from birchdb.handle.open_tree import Access, Writer
+from birchdb.runs.models import load_model
+from birchdb.store import audit
+from birchdb.store.schema import tables
+from birchdb.summaries.interface import faults_of
+from birchdb.summaries.kinds import summary_of
+
+
+def faults_in(access: Access) -> list[str]:
+    """All of a tree's."""
+    return summary_of(access).faults() + _published_faults(access) if access.record.layout else []
+
+
+def _published_faults(access: Access) -> list[str]:
+    return faults_of(lambda: _label_faults(access), lambda: _run_faults(access))
+
+
+def mend_published(writer: Writer) -> bool:
+    """Tells whether the tree must be clustered again."""
+    if _published_faults(writer):
+        audit.recount_generations(writer.tx, writer.tree_id)
+        writer.labels.recount(writer.record.run_id)
+    if not faults_of(lambda: _run_faults(writer)):
+        return False
+    while run_id := writer.record.run_id:  # The newest run that can be read says how.
+        try:
+            writer.runs.record(run_id)
+        except CorruptionError:
+            writer.amend(run_id=writer.runs.withdraw(run_id))
+        else:
+            return True
+    logging.getLogger("birchdb").warning("no run was left to follow; cluster the tree again")
+    return False
+
+
+def _label_faults(access: Access) -> list[str]:
+    is_sound = access.labels.stored_counts() == access.labels.totals()
+    return [] if is_sound else ["the labels differ from their recorded counts"]
+
+
+def _run_faults(access: Access) -> list[str]:
+    if access.record.run_id is None:
+        return []
+    run = access.published_run()
+    ids = {row["cluster_id"] for row in access.runs.rows(tables.clusters, run.run_id)}
+    (cluster_ids,) = access.runs.columns(tables.prototypes, run.run_id, ["cluster_id"])
+    if len(ids) != run.k or ids != set(cluster_ids):
+        return [f"run {run.run_id}'s clusters and model do not agree"]
+    load_model(access, run)
+    return []

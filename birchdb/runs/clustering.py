@@ -1,0 +1,93 @@
+"""Phase 3: from one snapshot of a tree's leaves to a draft run."""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from birchdb import clock
+from birchdb.handle.open_tree import OpenTree
+from birchdb.methods.hierarchy.cuts import cut
+from birchdb.methods.interface import Clustering, Request
+from birchdb.progress import track
+from birchdb.runs.draft import Draft, Predecessor, cluster_rows
+from birchdb.runs.hierarchy import hierarchy_columns, read_linkage, stored_leaves
+from birchdb.runs.request import Asked
+from birchdb.store.runs import RunRecord
+from birchdb.store.schema import tables
+from birchdb.summaries.cf_leaves import CFLeaves
+from birchdb.summaries.kinds import summary_of
+from birchdb.summaries.leaves import Leaves
+
+
+def draft_run(tree: OpenTree, asked: Asked) -> Draft:
+    method, options = asked.method, asked.options
+    with tree.reading() as access:
+        is_unprepared = summary_of(access).needs_preparing(asked.size(None)["k"] or 1)
+    if is_unprepared:
+        with tree.writing() as writer:
+            summary_of(writer).prepare()
+    with tree.reading() as access:
+        access.require_rows()
+        before = Predecessor.read(access, with_model=method.categorical)
+        leaves = summary_of(access).leaves(method, tree.cached_entries)
+    if "clusterer" in options and (leaves.factors == 1).all():
+        # Its metric may be one of angles, which a shift would change.
+        leaves = replace(leaves, origin=np.zeros_like(leaves.origin))
+    warm = leaves.warm_centers(before) if before.run and not options.get("fresh") else None
+    request = Request(
+        **asked.size(before.run), seed=options["seed"], warm_centers=warm, options=options
+    )
+    with track(f"Clustering {len(leaves.weights):,} {leaves.unit} by {method.name}"):
+        clustering = method.cluster(leaves.for_method, request)
+    return _draft(asked, before, leaves, clustering)
+
+
+def draft_cut(tree: OpenTree, asked: Asked) -> Draft:
+    """The published run's hierarchy, cut elsewhere. Rows added since play no part."""
+    with tree.reading() as access:
+        linkage, run = read_linkage(access), access.published_run()
+        before = Predecessor.read(access, forwarded=False)
+        leaves = stored_leaves(access, run)
+    clustering = cut(run.method, leaves.for_method, linkage, Request(**asked.size(run)))
+    return _draft(asked, before, leaves, clustering)
+
+
+def _draft(asked: Asked, before: Predecessor, leaves: Leaves, clustering: Clustering) -> Draft:
+    labels, is_outlier = clustering.labels, clustering.is_outlier
+    k, entry_labels = int(labels.max()) + 1, labels[leaves.leaf_of_entry]
+    sizes = np.bincount(labels, leaves.weights, k).astype(np.float64)
+    outlying = np.bincount(labels, leaves.weights * is_outlier, k).astype(np.float64)
+    profiles = leaves.profiles(clustering)
+    shared = before.shared_weight(leaves.entry_ids, entry_labels, leaves.entry_weights, k)
+    shared *= leaves.rate
+    if before.clusters:
+        leaves.add_replaced_weight(shared, before, clustering, profiles)
+    ids, links = before.match(shared, sizes)
+    record = RunRecord(
+        (before.run_id or 0) + 1,
+        clock.now(),
+        asked.method.name,
+        k,
+        asked.options,
+        leaves.tree_version,
+        leaves.n,
+        len(leaves.entry_ids),
+        *leaves.quality(clustering),
+        leaves.origin.tolist(),
+        leaves.factors.tolist(),
+    )
+    assignments = {
+        "entry_id": leaves.entry_ids,
+        "leaf": leaves.leaf_of_entry,
+        "is_outlier": is_outlier[leaves.leaf_of_entry],
+        "cluster_id": ids[entry_labels],
+        "n": leaves.entry_weights,
+    }
+    columns: dict[str, dict[str, Any]] = {tables.assignments.name: assignments}
+    if clustering.linkage is not None:
+        assert isinstance(leaves, CFLeaves)
+        columns |= hierarchy_columns(leaves.features, clustering.linkage)
+    model = clustering.model.as_model(ids, leaves.origin, leaves.factors)
+    clusters = cluster_rows(ids, sizes, outlying, profiles)
+    return Draft(record, before.run_id, model, clusters, links, clustering.k_scores, columns)

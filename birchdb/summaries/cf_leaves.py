@@ -1,0 +1,114 @@
+"""A CF-tree's entries as a method takes them, or a condensed copy of them."""
+
+import logging
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+
+from birchdb.arrays import Floats, Ints
+from birchdb.cf.features import Features
+from birchdb.methods.interface import Clustering, Entries
+from birchdb.methods.registry import Method
+from birchdb.methods.shared.nearest import nearest
+from birchdb.methods.shared.quality import Quality, measure
+from birchdb.methods.shared.sums import sums_by_cluster
+from birchdb.progress import track
+from birchdb.store.pages import page_reads
+from birchdb.summaries.interface import Cache, TreeAccess
+from birchdb.summaries.leaves import EarlierRun, Leaves, Profiles
+from birchdb.tree.condensing import condensed
+from birchdb.tree.errors import damage
+
+
+@dataclass(frozen=True)
+class CFLeaves(Leaves):
+    unit = "entries"
+
+    features: Features
+    per_column: bool = False
+
+    def _scaled(self, points: Floats) -> Floats:
+        shifted = points - self.origin
+        shifted *= self.factors
+        return shifted
+
+    @cached_property
+    def for_method(self) -> Entries:
+        features, metric = self.features, self.factors**2
+        ssd = np.einsum("ij,j->i", features.ssd, metric)
+        by_column = features.ssd * metric if self.per_column else None
+        return Entries(features.n, self._scaled(features.mean), ssd, by_column)
+
+    def warm_centers(self, before: EarlierRun) -> Floats:
+        return self._scaled(before.field("center"))
+
+    def quality(self, clustering: Clustering) -> Quality:
+        return measure(self.for_method, clustering)
+
+    def profiles(self, clustering: Clustering) -> Profiles:
+        """Without the outliers, which would drag the centres."""
+        features, k = self.features, int(clustering.labels.max()) + 1
+        members = np.where(clustering.is_outlier, -1, clustering.labels)
+        between = sums_by_cluster(features.mean, features.n, members, k)
+        within = sums_by_cluster(features.ssd, None, members, k).ls
+        return profiles_of(replace(between, ssd=between.ssd + within), self.factors**2)
+
+    def add_replaced_weight(
+        self, shared: Floats, before: EarlierRun, clustering: Clustering, profiles: Profiles
+    ) -> None:
+        """A cluster in the same place does."""
+        centers, radii = np.array(profiles["center"]), np.array(profiles["radius"])
+        sizes = np.bincount(clustering.labels, self.weights * ~clustering.is_outlier)
+        heir, distance = nearest(self.warm_centers(before), self._scaled(centers))
+        lost = before.field("n") - shared.sum(axis=1)
+        gained = (sizes - shared.sum(axis=0))[heir]
+        is_near = distance <= np.maximum(before.field("radius"), radii[heir])
+        shared[np.arange(len(heir)), heir] += np.minimum(lost, gained).clip(0) * is_near
+
+
+def profiles_of(clusters: Features, metric: Floats) -> Profiles:
+    return {
+        "radius": clusters.radius(metric).tolist(),
+        "diameter": clusters.diameter(metric).tolist(),
+        "center": clusters.mean.tolist(),
+        "spread": np.sqrt(clusters.variance).tolist(),
+    }
+
+
+def read_leaves(access: TreeAccess, method: Method, cache: Cache) -> CFLeaves:
+    size, most = access.size(), method.max_entries(access.record.shape.width)
+    metric = np.array(page_reads.read_head(access.tx, access.tree_id).metric)
+    ids: list[Ints] = []
+    weights: list[Floats] = []
+
+    def chunks() -> Iterator[Features]:
+        with track("Reading entries", size.n_entries) as advance:
+            for chunk_ids, chunk in page_reads.leaf_chunks(access.tx, access.tree_id, len(metric)):
+                ids.append(np.array(chunk_ids))
+                weights.append(np.array(chunk.n))
+                advance(len(chunk))
+                yield chunk
+        if sum(map(len, ids)) != size.n_entries:
+            raise damage("its head miscounts its entries")
+
+    if size.n_entries <= most:
+        if cached := cache(size.version):
+            features = cached[1]
+            ids, weights = [cached[0]], [features.n]
+        else:
+            features = Features.concatenate(list(chunks()))
+        leaf_of_entry = np.arange(len(features))
+    else:
+        features, leaf_of_entry = condensed(chunks(), metric, most)
+        logging.getLogger("birchdb").info(
+            f"{method.name} takes up to {most:,} entries, so it clusters a copy of the "
+            f"{size.n_entries:,} condensed to {len(features):,}; the stored tree is unchanged"
+        )
+    # Unlike the mean, a median stays among the data whatever its outliers.
+    spread_out = features.mean[:: -(-len(features) // 101)]
+    origin = np.sort(spread_out, axis=0)[len(spread_out) // 2]
+    entries = np.concatenate(ids), np.concatenate(weights), leaf_of_entry
+    whole = features.n, float(features.n.sum()), size.version
+    return CFLeaves(*entries, *whole, origin, np.sqrt(metric), features, method.per_column)
