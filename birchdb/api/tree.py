@@ -22,10 +22,9 @@ from birchdb.options import (
     split_options,
 )
 from birchdb.results import Condensed, Ingested, Labelled, Maintained, Merged, Run
+from birchdb.runs.publish import latest
 from birchdb.store.db.connection import Store
-from birchdb.store.pages import page_reads
-from birchdb.verbs.cluster import cluster, latest
-from birchdb.verbs.cut import cut
+from birchdb.summaries.kinds import summary_of
 from birchdb.verbs.info import describe
 from birchdb.verbs.ingest import ingest
 from birchdb.verbs.run import run
@@ -78,18 +77,22 @@ class Tree:
 
     def cluster(self, k: Any = None, method: Any = None, **options: Any) -> Run:
         """Phase 3: group the leaf entries, and publish the clusters as a new run."""
+        from birchdb.verbs.cluster import cluster
+
         (given,) = split_options({"k": k, "method": method, **options}, ClusterOptions)
         with Job(self._tree, "cluster"):
             return cluster(self._tree, given)
 
     def cut(self, k: Any = None, *, distance_threshold: float | None = None) -> Run:
         """Cut the last run's hierarchy at another k or distance, without clustering again."""
+        from birchdb.verbs.cut import cut
+
         with Job(self._tree, "cut"):
             return cut(self._tree, CutOptions(k, distance_threshold))
 
     def linkage(self) -> Floats:
         """The last run's merges, as a SciPy linkage matrix."""
-        from birchdb.runs.entries import read_linkage
+        from birchdb.runs.hierarchy import read_linkage
 
         with self._tree.reading() as access:
             return read_linkage(access)
@@ -134,7 +137,7 @@ class Tree:
 
     def condense(self, max_entries: int | None = None, *, rescale: bool = False) -> Condensed:
         """Phase 2: rebuild the stored tree, down to `max_entries` or with a renewed scale."""
-        from birchdb.verbs.forget import condense
+        from birchdb.verbs.condense import condense
 
         with Job(self._tree, "condense"):
             return condense(self._tree, TreeOptions(max_entries).max_entries or None, rescale)
@@ -164,14 +167,7 @@ class Tree:
     def entries(self) -> Features:
         """The leaf CFs in chain order, then those set aside, in the source's units."""
         with self._tree.reading() as access:
-            layout = access.record.layout
-            if layout is None:
-                return _no_entries()
-            if not layout.is_numeric:
-                raise InvalidValueError(
-                    f"a categorical tree has no CFs; query {access.record.prefix}_entries"
-                )
-            return page_reads.read_entries(access.tx, access.tree_id, layout.width)[1]
+            return summary_of(access).entries() if access.record.layout else _no_entries()
 
     def info(self) -> dict[str, Any]:
         """The tree's size, options, last run and recent jobs."""

@@ -9,10 +9,10 @@ from dataclasses import dataclass, field
 from itertools import chain, islice
 from typing import Any
 
+from birchdb.changes.change import Change
 from birchdb.changes.inputs import Input, blank_report, source_to_store
 from birchdb.changes.keyed.edits import count_edits, delete_rows, upsert_rows
 from birchdb.changes.parsed import ParsedRows, default_batch_size
-from birchdb.changes.tracker import Change
 from birchdb.encoding.encoder import Encoder, counted
 from birchdb.encoding.plan import Plan, plan_ingest
 from birchdb.errors import InvalidValueError
@@ -23,7 +23,7 @@ from birchdb.options import ColumnOptions, IngestOptions
 from birchdb.progress import track
 from birchdb.results import Ingested
 from birchdb.sources.interface import Batch, Source
-from birchdb.store.pages import page_reads
+from birchdb.summaries.kinds import summary_of
 
 
 @dataclass
@@ -147,6 +147,5 @@ class Load:
         if means is None and record.layout:
             with self.tree.reading() as access:
                 if access.size().n_entries:
-                    total = page_reads.read_total(access.tx, access.tree_id, record.layout.width)
-                    means = total.mean[0].tolist()
+                    means = summary_of(access).moments()["mean"]
         return means

@@ -12,7 +12,6 @@ from birchdb.changes.digests import Opening, extended
 from birchdb.changes.inputs import Input
 from birchdb.changes.spool import RowSpool
 from birchdb.encoding.encoder import Encoder, usable
-from birchdb.encoding.encoder import only as only
 from birchdb.encoding.plan import selection_for
 from birchdb.errors import SourceError
 from birchdb.handle.open_tree import OpenTree

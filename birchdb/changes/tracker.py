@@ -9,15 +9,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
-from birchdb.handle.open_tree import Writer
 from birchdb.sources.interface import Batch
 
 if TYPE_CHECKING:
-    from birchdb.cf.features import Features
+    from birchdb.changes.change import Change
     from birchdb.changes.load import Load
 
 Position = dict[str, Any]
@@ -28,24 +26,6 @@ Work = Callable[[Iterable[Batch]], Iterable[Any]]
 
 class OvertakenError(Exception):
     """Another job has read the same source in the meantime, so this one must read it again."""
-
-
-class Summarised(NamedTuple):
-    """Rows that a worker has made into leaf entries."""
-
-    entries: Features
-    added: int
-    skipped: int
-
-
-@dataclass(frozen=True)
-class Change:
-    # Checks the position on entry, and stores the next one on leaving. A keyed tracker's gives
-    # whether the added keys are sure to be new.
-    move: Callable[[Writer], AbstractContextManager[Any]]
-    added: Iterable[Batch] = ()  # A keyed tree upserts them.
-    removed: Iterable[Batch] = ()  # By key on a keyed tree, and else by value.
-    summarised: Iterable[Summarised] = ()
 
 
 @dataclass(frozen=True)

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from birchdb.changes.tracked import Tracked
 from birchdb.handle.open_tree import Access, OpenTree
+from birchdb.methods.registry import OWN_OPTIONS
 from birchdb.results import Labelled
 from birchdb.runs.publish import publish
 from birchdb.sources.interface import Batch
@@ -25,16 +26,7 @@ if TYPE_CHECKING:
     from birchdb.runs.draft import Draft
 
 # A run with other values for these answers another question, so earlier labels do not carry over.
-_QUESTION = (
-    "method",
-    "k",
-    "distance_threshold",
-    "seed",
-    "clusterer",
-    "theta",
-    "assign",
-    "neighbors",
-)
+_QUESTION = {"method", "k", "distance_threshold", "seed", "clusterer", *OWN_OPTIONS}
 
 
 @dataclass(frozen=True)
@@ -148,6 +140,3 @@ def _name_other_sources(tree: OpenTree) -> None:
 
 def _few(sources: list[str]) -> str:
     return ", ".join(map(repr, sources[:3])) + f" and {len(sources) - 3} more" * (len(sources) > 3)
-
-
-LocalRows = Tracked

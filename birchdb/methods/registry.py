@@ -169,6 +169,7 @@ METHODS = {
     )
 }
 
+OWN_OPTIONS = {name for method in METHODS.values() for name in method.options("numeric")}
 METHOD_NAMES = tuple(name for name, method in METHODS.items() if not method.categorical)
 
 

@@ -78,6 +78,11 @@ def _store_run(writer: Writer, draft: Draft) -> None:
     writer.amend(run_id=run_id, next_cluster_id=next_id)
 
 
+def latest(tree: OpenTree) -> Run:
+    with tree.reading() as access:
+        return describe_run(access)
+
+
 def describe_run(access: Access) -> Run:
     run = access.published_run()
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from birchdb import clock
 from birchdb.cf.features import Features
-from birchdb.changes.parsed import only, usable
+from birchdb.encoding.encoder import counted
 from birchdb.errors import SourceError
 from birchdb.handle.open_tree import Access, OpenTree
 from birchdb.methods.interface import Clustering, Entries, Prototypes
@@ -97,7 +97,7 @@ def sums_near_centres(
     k = len(model.prototypes)
 
     def sums_of(batch: Batch) -> Features:
-        rows = only(batch, usable(layout, batch))
+        rows = counted(layout, batch)
         index, distances = model.nearest(rows.values)
         groups = index + k * (distances > model.limits[index])
         return sums_by_cluster(rows.values, rows.weights, groups, 2 * k)

@@ -5,7 +5,7 @@ from typing import Any
 
 from birchdb.errors import InvalidValueError
 from birchdb.handle.open_tree import OpenTree
-from birchdb.methods.registry import METHODS, Method, find_method
+from birchdb.methods.registry import METHODS, OWN_OPTIONS, Method, find_method
 from birchdb.options import ClusterOptions
 from birchdb.store.runs import RunRecord
 
@@ -29,20 +29,18 @@ class Asked:
         }
 
 
-def ask_of(
+def ask(
     tree: OpenTree, given: ClusterOptions, passes: int | None = None, *, kind: str = "numeric"
 ) -> Asked:
-    """`kind` is for a tree that has no columns yet."""
+    """Raises for whatever no data could make possible, so that it can be asked before ingesting.
+
+    `kind` is for a tree that has no columns yet.
+    """
     stored = {}
     if tree.is_stored:
         with tree.reading() as access:
             stored = access.published_run().options if access.record.run_id else {}
-    layout = tree.record.layout
-    return ask(stored, given, kind=layout.kind if layout else kind, passes=passes)
-
-
-def ask(stored: dict[str, Any], given: ClusterOptions, *, kind: str, passes: int | None) -> Asked:
-    """Raises for whatever no data could make possible, so that it can be asked before ingesting."""
+    kind = tree.record.layout.kind if tree.record.layout else kind
     stored = {"method": "kmeans" if kind == "numeric" else "rock", "seed": 0, **stored}
     new = given.given() | ({} if passes is None else {"passes": passes})
     if "clusterer" in stored and new.get("method", stored["method"]) == stored["method"]:
@@ -54,7 +52,7 @@ def ask(stored: dict[str, Any], given: ClusterOptions, *, kind: str, passes: int
     if not isinstance(new.get("method", ""), str):
         new |= {"method": method.name, "clusterer": repr(new["method"])}
     own = method.options(kind)
-    foreign = {name for each in METHODS.values() for name in each.options(kind)} - own.keys()
+    foreign = OWN_OPTIONS - own.keys()
     if unused := foreign & new.keys():
         raise _not_taken(min(unused), method, kind)
     outdated = {"fresh", *foreign}

@@ -1,4 +1,4 @@
-"""`forget` and `condense`: taking rows out of a tree, and making its summary smaller."""
+"""`forget`: taking rows out of a tree, by key or by value."""
 
 from collections.abc import Iterable
 from dataclasses import replace
@@ -13,19 +13,13 @@ from birchdb.encoding.encoder import Encoder, counted
 from birchdb.encoding.plan import selection_for
 from birchdb.errors import InvalidValueError
 from birchdb.handle.job import Job
-from birchdb.handle.open_tree import OpenTree, Writer
-from birchdb.progress import track
-from birchdb.results import Condensed
+from birchdb.handle.open_tree import OpenTree
 from birchdb.sources.columns import match_columns
 from birchdb.sources.interface import Batch, Selection
 from birchdb.sources.values import objects, to_keys
-from birchdb.store.pages.page_head import Head, read_head
 from birchdb.store.rows import Keys
-from birchdb.tree.settings import TreeSettings
+from birchdb.summaries.kinds import summary_of
 from birchdb.verbs.insert import as_weights
-
-_THIN_PAGES = 0.2  # Pages filled less than this on average are worth a rebuild.
-_FEW_PAGES = 10
 
 
 def forget_keys(tree: OpenTree, job: Job, keys: Any) -> int:
@@ -79,7 +73,7 @@ def forget_source(tree: OpenTree, job: Job, found: Input, weights: Any) -> int:
 def _delete(tree: OpenTree, job: Job, chunks: list[Keys]) -> int:
     with tree.writing() as writer:
         deleted = sum(delete_rows(writer, keys) for keys in chunks)
-        _compact(writer)
+        summary_of(writer).compact()
         job.count(writer, deleted=deleted)
     return deleted
 
@@ -92,33 +86,6 @@ def _subtract(tree: OpenTree, job: Job, batches: Iterable[Batch]) -> int:
                 rows = counted(writer.record.shape, batch)
                 summary.forget_values(rows.values, rows.weights)
                 deleted += len(rows)
-        _compact(writer)
+        summary_of(writer).compact()
         job.count(writer, deleted=deleted)
     return deleted
-
-
-def has_thin_pages(head: Head, settings: TreeSettings) -> bool:
-    room = head.n_nodes * settings.leaf_size
-    return head.n_nodes > _FEW_PAGES and head.n_entries < _THIN_PAGES * room
-
-
-def _compact(writer: Writer) -> None:
-    """A thin page merges only with a sibling, which a large deletion may not have left it."""
-    settings = writer.record.settings
-    if not (settings and writer.record.shape.is_numeric):
-        return
-    if has_thin_pages(read_head(writer.tx, writer.tree_id), settings):
-        with writer.summary() as engine:
-            engine.condense(engine.n_entries)
-
-
-def condense(tree: OpenTree, max_entries: int | None, rescale: bool) -> Condensed:
-    with tree.writing() as writer:
-        before, settings = writer.size().n_entries, writer.record.settings
-        is_numeric = writer.record.shape.is_numeric
-        if rescale and not (settings and settings.scale == "standard"):
-            raise InvalidValueError(f"tree {writer.record.name!r} has scale=none, so none to renew")
-        with track("Condensing"), writer.summary() as summary:
-            summary.condense(max_entries, **({"rescale": rescale} if is_numeric else {}))
-            threshold = float(summary.threshold) if is_numeric else 0.0
-        return Condensed(before, writer.size().n_entries, threshold)

@@ -3,11 +3,12 @@
 from contextlib import ExitStack, nullcontext
 
 from birchdb import clock
+from birchdb.changes.tracked import Tracked
 from birchdb.errors import InvalidValueError
 from birchdb.handle.each_tree import for_each_tree
 from birchdb.handle.job import Job
 from birchdb.handle.open_tree import Access, OpenTree
-from birchdb.labels.renew import LocalRows, label_and_publish
+from birchdb.labels.renew import label_and_publish
 from birchdb.options import ClusterOptions, Policy
 from birchdb.results import Maintained
 from birchdb.runs.audit import faults_in
@@ -15,7 +16,7 @@ from birchdb.runs.clustering import draft_run
 from birchdb.runs.drift import fit_drift, share_changed
 from birchdb.runs.pruning import Pruning
 from birchdb.runs.publish import publish
-from birchdb.runs.request import ask_of
+from birchdb.runs.request import ask
 from birchdb.store.db import housekeeping
 from birchdb.store.db.connection import Duty, Store
 from birchdb.summaries.kinds import summary_of
@@ -128,13 +129,13 @@ def recluster(tree: OpenTree) -> None:
     """As the last run did, and with its labels where the rows are stored. Needs Duty.PUBLISH."""
     with tree.reading() as access:
         can_label = _can_label(access)
-    asked = ask_of(tree, ClusterOptions(), passes=None if can_label else 0)
+    asked = ask(tree, ClusterOptions(), passes=None if can_label else 0)
     draft = draft_run(tree, asked)
     if not can_label:
         publish(tree, draft, None)
         return
     with ExitStack() as cleanup:
-        rows = LocalRows(tree, cleanup)
+        rows = Tracked(tree, cleanup)
         label_and_publish(tree, rows, draft, None, asked.options.get("passes", 0))
 
 

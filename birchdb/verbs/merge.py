@@ -7,8 +7,8 @@ from contextlib import closing, contextmanager
 import numpy as np
 
 from birchdb.changes.keyed.edits import upsert_rows
-from birchdb.encoding.encoder import Encoder
 from birchdb.changes.provenance import Provenance
+from birchdb.encoding.encoder import Encoder
 from birchdb.errors import CorruptionError, InvalidValueError
 from birchdb.handle import matching, receipts
 from birchdb.handle.job import Job

@@ -6,7 +6,7 @@ from contextlib import closing
 import numpy as np
 
 from birchdb.arrays import Ints
-from birchdb.changes.keyed.tracker import upsert_rows
+from birchdb.changes.keyed.edits import upsert_rows
 from birchdb.changes.spool import Spool
 from birchdb.handle.open_tree import OpenTree, Writer
 from birchdb.runs.audit import mend_published

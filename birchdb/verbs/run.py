@@ -13,10 +13,9 @@ from birchdb.handle.tree_options import kind_of, require_agreement
 from birchdb.labels.renew import is_labelled, label_and_publish
 from birchdb.options import RUN_OPTIONS, ClusterOptions, LabelOptions, split_options
 from birchdb.results import Run
-from birchdb.runs.publish import publish
-from birchdb.runs.request import Asked
+from birchdb.runs.publish import latest, publish
+from birchdb.runs.request import Asked, ask
 from birchdb.store.db.connection import Duty
-from birchdb.verbs.cluster import ask_of, draft_run, latest
 
 
 def run(tree: OpenTree, source: Any, options: dict[str, Any]) -> Run:
@@ -24,7 +23,7 @@ def run(tree: OpenTree, source: Any, options: dict[str, Any]) -> Run:
         options, *RUN_OPTIONS
     )
     kind = kind_of(tree.record.options | shaping.given())
-    ask_of(tree, clustering, labelling.passes, kind=kind)  # Refuses before the ingest.
+    ask(tree, clustering, labelling.passes, kind=kind)  # Refuses before the ingest.
     with Job(tree, "run") as job, tracking(tree, source, reading, workers) as rows:
         ingested = None
         if rows.found or tree.record.layout is None or columns.given() or ingesting.given():
@@ -36,7 +35,7 @@ def run(tree: OpenTree, source: Any, options: dict[str, Any]) -> Run:
 
 def _renew(tree: OpenTree, rows: Tracked, clustering: ClusterOptions, options: LabelOptions) -> Run:
     """Cluster and label, where either is out of date."""
-    asked, relabel = ask_of(tree, clustering, options.passes), options.relabel
+    asked, relabel = ask(tree, clustering, options.passes), options.relabel
     passes = asked.options.get("passes", 0)
     has_rows = rows.found or tree.record.shape.tracks_rows  # Only `insert` may have fed it.
     if passes and not has_rows:
@@ -44,7 +43,11 @@ def _renew(tree: OpenTree, rows: Tracked, clustering: ClusterOptions, options: L
     with tree.reading() as access:
         is_current = _is_current(access, asked)
         needs_labels = has_rows and not (is_current and is_labelled(access, rows, relabel))
-    draft, labelled = None if is_current else draft_run(tree, asked), None
+    draft = labelled = None
+    if not is_current:
+        from birchdb.runs.clustering import draft_run
+
+        draft = draft_run(tree, asked)
     if needs_labels:
         labelled = label_and_publish(tree, rows, draft, relabel, passes if draft else 0)
     else:

@@ -10,11 +10,12 @@ import numpy as np
 import orjson
 
 from birchdb.changes.append.recognition import Recognition
+from birchdb.changes.change import Change
 from birchdb.changes.inputs import Input
 from birchdb.changes.keyed.comparison import require_unique_keys
 from birchdb.changes.load import Load
 from birchdb.changes.parsed import ParsedRows, numbered, read_whole
-from birchdb.changes.tracker import Change, OvertakenError, PositionOf, Span, Work
+from birchdb.changes.tracker import OvertakenError, PositionOf, Span, Work
 from birchdb.encoding.encoder import counted
 from birchdb.encoding.kinds import find_kind
 from birchdb.errors import SourceError

@@ -6,13 +6,14 @@ from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 
+from birchdb.changes.change import Change
 from birchdb.changes.cursor.window import CursorState, Follower, RefilledError
 from birchdb.changes.inputs import Input
 from birchdb.changes.keyed.comparison import require_unique_keys
 from birchdb.changes.load import Load
 from birchdb.changes.parsed import ParsedRows, numbered
 from birchdb.changes.spool import Spool
-from birchdb.changes.tracker import Change, OvertakenError, Position, PositionOf, Span, Work
+from birchdb.changes.tracker import OvertakenError, Position, PositionOf, Span, Work
 from birchdb.encoding.encoder import Encoder
 from birchdb.encoding.plan import has_columns, select, selection_for
 from birchdb.errors import SourceError

@@ -6,10 +6,11 @@ from typing import Any
 
 import numpy as np
 
+from birchdb.changes.change import Summarised
 from birchdb.changes.digests import Opening
 from birchdb.changes.inputs import Input
 from birchdb.changes.parsed import ParsedRows, numbered
-from birchdb.changes.tracker import Summarised, Work
+from birchdb.changes.tracker import Work
 from birchdb.encoding.encoder import Encoder, counted
 from birchdb.encoding.plan import selection_for
 from birchdb.errors import InvalidValueError

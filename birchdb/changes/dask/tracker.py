@@ -5,19 +5,20 @@ from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
 
+from birchdb.changes.change import Change
 from birchdb.changes.dask.ledger import PartitionLedger
 from birchdb.changes.dask.routing import Partitioned
 from birchdb.changes.dask.tasks import Visit, summarise
 from birchdb.changes.dask.workers import Workers
 from birchdb.changes.inputs import Input
 from birchdb.changes.load import Load
-from birchdb.changes.tracker import Change, OvertakenError, PositionOf, Span, Work
+from birchdb.changes.tracker import OvertakenError, PositionOf, Span, Work
 from birchdb.encoding.encoder import Encoder
 from birchdb.errors import InvalidValueError, SourceError
 from birchdb.handle.open_tree import OpenTree, Writer
 from birchdb.store import marks
 from birchdb.store.marks import Content, Ledger, Mark
-from birchdb.store.pages import page_reads
+from birchdb.summaries.kinds import head_of
 
 _NOT_FOR_PARTITIONS = ("cursor", "lookback", "max_delete")
 
@@ -101,11 +102,11 @@ class PartitionTracker:
 
     def _metric(self) -> list[float] | None:
         """The tree's, once it is frozen."""
-        if not (self._tree.record.layout and self._tree.record.layout.is_numeric):
+        if not self._tree.is_stored:
             return None
         with self._tree.reading() as access:
-            head = page_reads.read_head(access.tx, access.tree_id)
-        return head.metric if head.scale_frozen else None
+            head = head_of(access)
+        return head.metric if head and head.scale_frozen else None
 
 
 def _require_enough_values(load: Load, visit: Visit, rows_met: int) -> None:

@@ -8,14 +8,14 @@ from functools import partial
 import numpy as np
 
 from birchdb.arrays import Flags
+from birchdb.changes.change import Change
 from birchdb.changes.inputs import Input
 from birchdb.changes.keyed import comparison
-from birchdb.changes.keyed.edits import upsert_rows as upsert_rows
 from birchdb.changes.keyed.key_order import by_key_range
 from birchdb.changes.load import Load
 from birchdb.changes.parsed import ParsedRows, default_batch_size, read_whole
 from birchdb.changes.spool import Spool
-from birchdb.changes.tracker import Change, PositionOf, Span, Work
+from birchdb.changes.tracker import PositionOf, Span, Work
 from birchdb.errors import SourceError
 from birchdb.handle.open_tree import OpenTree, Writer
 from birchdb.sources.interface import Batch

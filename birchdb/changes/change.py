@@ -1,0 +1,32 @@
+"""What a tracker yields and a load commits: rows that come and go, with the move past them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from birchdb.handle.open_tree import Writer
+from birchdb.sources.interface import Batch
+
+if TYPE_CHECKING:
+    from birchdb.cf.features import Features
+
+
+class Summarised(NamedTuple):
+    """Rows that a worker has made into leaf entries."""
+
+    entries: Features
+    added: int
+    skipped: int
+
+
+@dataclass(frozen=True)
+class Change:
+    # Checks the position on entry, and stores the next one on leaving. A keyed tracker's gives
+    # whether the added keys are sure to be new.
+    move: Callable[[Writer], AbstractContextManager[Any]]
+    added: Iterable[Batch] = ()  # A keyed tree upserts them.
+    removed: Iterable[Batch] = ()  # By key on a keyed tree, and else by value.
+    summarised: Iterable[Summarised] = ()
