@@ -18,7 +18,8 @@ from birchdb.estimator.nodes import Node, linked_nodes
 from birchdb.methods.interface import Entries, Request
 from birchdb.methods.registry import find_method
 from birchdb.store import excerpts
-from birchdb.store.pages import page_reads, page_rows
+from birchdb.store.pages import page_rows
+from birchdb.store.pages.page_head import read_head
 from birchdb.tree.condensing import condensed
 from birchdb.tree.engine import CFTree
 from birchdb.tree.page_arrays import NEXT, NODE, PREV, ROOT
@@ -28,7 +29,7 @@ from birchdb.tree.settings import TreeSettings
 _SHAPING = ("max_entries", "threshold", "absorb", "branching", "leaf_size", "scale")
 
 
-def summary_of(entries: Features) -> Entries:
+def as_entries(entries: Features) -> Entries:
     return Entries(entries.n, entries.mean, entries.ssd.sum(axis=1))
 
 
@@ -50,9 +51,9 @@ class InMemory:
         leaves, leaf_of_entry = entries, np.arange(len(entries))
         if len(entries) > most:
             leaves, leaf_of_entry = condensed([entries], self._tree.metric, most)
-        partition = method.cluster(summary_of(leaves), Request(k=k))
-        ranks = np.argsort(np.argsort(-np.bincount(partition.labels, leaves.n), kind="stable"))
-        return ranks[partition.labels][leaf_of_entry], partition.is_outlier[leaf_of_entry]
+        clustering = method.cluster(as_entries(leaves), Request(k=k))
+        ranks = np.argsort(np.argsort(-np.bincount(clustering.labels, leaves.n), kind="stable"))
+        return ranks[clustering.labels][leaf_of_entry], clustering.is_outlier[leaf_of_entry]
 
     def nodes(self) -> tuple[Node, Node]:
         pages = self._tree.state.pages
@@ -129,7 +130,7 @@ class Stored:
             tx, tree_id = access.tx, access.tree_id
             owners, _, cells = excerpts.page_entries(tx, tree_id, access.record.shape.width)
             leaves = page_rows.fetch_nodes(tx, tree_id, "level = 0")[:, [NODE, PREV, NEXT]]
-            root_id = page_reads.read_head(tx, tree_id).root_id or 0
+            root_id = read_head(tx, tree_id).root_id or 0
         node_ids, starts = np.unique(owners, return_index=True)
         pages = dict(zip(node_ids.tolist(), np.split(cells, starts[1:]), strict=True))
         return linked_nodes(pages, root_id, list(follow_chain(leaves.tolist())))

@@ -18,7 +18,7 @@ from sqlalchemy import Engine
 
 from birchdb.arrays import Floats, Ints
 from birchdb.errors import BirchDBError, InvalidValueError
-from birchdb.estimator.backends import InMemory, Stored, summary_of
+from birchdb.estimator.backends import InMemory, Stored, as_entries
 from birchdb.estimator.inputs import (
     SecretAddress,
     checked_rows,
@@ -225,7 +225,7 @@ class Birch(ClassNamePrefixFeaturesOutMixin, ClusterMixin, TransformerMixin, Bas
         entries = entries[np.lexsort(entries.mean.T[::-1])]
         labels = np.arange(len(entries))
         if isinstance(self.n_clusters, Integral):
-            k = count_distinct(summary_of(entries), int(self.n_clusters))
+            k = count_distinct(as_entries(entries), int(self.n_clusters))
             if k < int(self.n_clusters):
                 warnings.warn(
                     f"there are only {k} subclusters for n_clusters={self.n_clusters}, so each "

@@ -16,7 +16,6 @@ from birchdb.store.db.lock_file import Turn
 from birchdb.store.db.transaction import Transaction
 from birchdb.store.labels import LabelStore
 from birchdb.store.layout import Layout
-from birchdb.store.pages import page_reads
 from birchdb.store.runs import RunRecord, RunStore
 from birchdb.summaries.interface import Size
 from birchdb.summaries.kinds import size_of, summary_of
@@ -198,8 +197,10 @@ class OpenTree:
         require_agreement(self.record, options)
 
     def drop(self) -> None:
+        from birchdb.store.pages.page_reads import delete_pages
+
         with self.writing() as writer:
-            page_reads.delete_pages(writer.tx, writer.tree_id)
+            delete_pages(writer.tx, writer.tree_id)
             catalog.remove_tree(writer.tx, writer.record)
             self.discard_cache()
 

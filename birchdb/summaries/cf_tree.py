@@ -1,9 +1,9 @@
-"""A numeric tree's summary: the CF-tree, in stored pages."""
+"""A numeric tree's summary: the CF-tree, in stored pages. Reading it loads no numba."""
 
 import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 
@@ -16,13 +16,10 @@ from birchdb.store import audit
 from birchdb.store.pages import page_reads
 from birchdb.store.pages.check import check_pages
 from birchdb.store.pages.page_head import Head, inspect_head, read_head
-from birchdb.store.pages.pager import Pager
-from birchdb.store.pages.repair import repair_pages
 from birchdb.store.runs import RunRecord
 from birchdb.summaries.cf_audit import entries_unlike_their_rows, row_faults
-from birchdb.summaries.cf_leaves import CFLeaves, read_leaves
 from birchdb.summaries.interface import Cache, Summary, faults_of, half_lives_due
-from birchdb.tree.engine import CFTree
+from birchdb.summaries.leaves import Leaves
 
 _THIN_PAGES = 0.2  # Pages filled less than this on average are worth a rebuild.
 _FEW_PAGES = 10
@@ -43,7 +40,9 @@ class CFSummary(Summary):
         page_reads.copy_pages(*other._place, *self._place)
 
     @contextmanager
-    def changing(self, ageing_step: float) -> Iterator[CFTree]:
+    def changing(self, ageing_step: float) -> Iterator[Any]:
+        from birchdb.store.pages.pager import Pager
+
         writer = self._writer
         writer.pager = writer.pager or Pager(writer.tree_id, self._settings, writer.cache_mb)
         with writer.pager.writing(writer.tx) as tree:
@@ -116,7 +115,9 @@ class CFSummary(Summary):
         with self._writer.summary() as tree:
             tree.freeze_scale()
 
-    def leaves(self, method: Method, cache: Cache) -> CFLeaves:
+    def leaves(self, method: Method, cache: Cache) -> Leaves:
+        from birchdb.summaries.cf_leaves import read_leaves
+
         return read_leaves(self._access, method, cache)
 
     def entries(self) -> Features:
@@ -153,12 +154,12 @@ class CFSummary(Summary):
         if self._layout.tracks_rows:
             self._access.rows.settle_forwards()
             # An entry's rows are still stored, so only what the head held can be lost.
-            for loss in repair_pages(*self._place, self._settings):
+            for loss in self._repair_pages():
                 if not loss.startswith("entry"):
                     _log.warning(loss)
             return sorted(entries_unlike_their_rows(self._access))
         head, unsound = inspect_head(*self._place)
-        for loss in repair_pages(*self._place, self._settings):
+        for loss in self._repair_pages():
             _log.warning(loss)
         n = self._access.size().n
         if head and "n" not in unsound and abs(n - head.n) > 1e-9 * n:
@@ -167,4 +168,9 @@ class CFSummary(Summary):
 
     def drop_entries(self, entry_ids: Ints) -> None:
         audit.delete_entries(*self._place, entry_ids)
-        repair_pages(*self._place, self._settings)
+        self._repair_pages()
+
+    def _repair_pages(self) -> list[str]:
+        from birchdb.store.pages.repair import repair_pages
+
+        return repair_pages(*self._place, self._settings)

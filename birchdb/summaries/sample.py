@@ -1,11 +1,9 @@
 """A categorical tree's summary: a uniform sample of its rows."""
 
-from __future__ import annotations
-
 import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any, NoReturn, Self
+from typing import Any, NoReturn, Self
 
 import numpy as np
 
@@ -15,9 +13,7 @@ from birchdb.store.rows import NO_ENTRY
 from birchdb.store.runs import RunRecord
 from birchdb.store.samples import Sample, is_thin, read_sample, sample_faults
 from birchdb.summaries.interface import Cache, Summary, faults_of
-
-if TYPE_CHECKING:
-    from birchdb.summaries.leaves import Leaves
+from birchdb.summaries.sample_leaves import SampleLeaves
 
 _log = logging.getLogger("birchdb")
 
@@ -62,9 +58,7 @@ class SampleSummary(Summary):
 
     prepare = tend
 
-    def leaves(self, method: Method, cache: Cache) -> Leaves:
-        from birchdb.summaries.sample_leaves import SampleLeaves
-
+    def leaves(self, method: Method, cache: Cache) -> SampleLeaves:
         size, most = self._access.size(), method.max_entries(self._layout.width)
         if size.n_entries > most:
             _log.info(f"{method.name} takes up to {most:,} rows, so it samples the sample")

@@ -1,26 +1,18 @@
 """`merge`: adding trees to another by CF addition, or moving one whole into a new tree."""
 
-import logging
-from collections.abc import Generator, Iterator, Sequence
-from contextlib import closing, contextmanager
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
-import numpy as np
-
-from birchdb.changes.keyed.edits import upsert_rows
+from birchdb.changes.keyed.stored import add_rows
 from birchdb.changes.provenance import Provenance
-from birchdb.encoding.encoder import Encoder
 from birchdb.errors import CorruptionError, InvalidValueError
 from birchdb.handle import matching, receipts
 from birchdb.handle.job import Job
 from birchdb.handle.open_tree import Access, OpenTree, Writer
-from birchdb.progress import track
 from birchdb.results import Merged
-from birchdb.sources.interface import Batch
 from birchdb.store import catalog
 from birchdb.store.db.connection import Store
 from birchdb.summaries.kinds import summary_of
-
-_log = logging.getLogger("birchdb")
 
 
 def merge_trees(tree: OpenTree, job: Job, others: Sequence[OpenTree]) -> Merged:
@@ -79,34 +71,10 @@ def _merge(
     positions = matching.feature_positions(record, writer.record)
     order = matching.key_positions(record, writer.record)
     if record.shape.tracks_rows:
-        before, counts = writer.size().n, _add_rows(source, writer, positions, order)
+        before, counts = writer.size().n, add_rows(source, writer, positions, order)
         return writer.size().n - before, counts
     receipts.require_strangers(record, writer.record)
     provenance.require_no_shared_source()
     provenance.carry_marks(positions)
     n = summary_of(writer).absorb(summary_of(source), positions)
     return n, {"added": round(n)}
-
-
-def _add_rows(
-    source: Access, writer: Writer, positions: list[int], order: list[int]
-) -> dict[str, int]:
-    """Keyed trees merge row by row, so a key that is in both counts once."""
-    name = source.record.name
-    encoder = Encoder(writer.record.shape, f"tree {name!r}")
-    count = source.rows.count()
-    writer.rows.expect(count)
-
-    def batches() -> Generator[Batch, None, None]:
-        with track(f"Merging {name}", count) as advance:
-            for rows in source.rows.stamped_after(0):
-                keys = encoder.typed_keys([rows.keys[place] for place in order], 0)
-                yield Batch(np.ascontiguousarray(rows.values[:, positions]), keys, rows.weights)
-                advance(len(rows.values))
-
-    with closing(batches()) as incoming:
-        counts = upsert_rows(writer, incoming)
-    writer.rows.index_by_entry()
-    if counts["updated"]:
-        _log.warning(f"{counts['updated']:,} keys were in both trees, and took {name!r}'s values")
-    return counts

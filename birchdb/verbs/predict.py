@@ -54,9 +54,10 @@ class Predictor:
         if not isinstance(data, np.ndarray) or data.dtype.kind not in "fiu":
             return None
         _, model = self.model()
-        if not is_bare_matrix(self.tree.record.shape, data):
+        if not (
+            isinstance(model, NearestPrototype) and is_bare_matrix(self.tree.record.shape, data)
+        ):
             return None
-        assert isinstance(model, NearestPrototype)
         points = as_matrix(data)
         ids = np.empty(len(points), np.int64)
 

@@ -157,9 +157,9 @@ def test_pages_copy_between_databases_and_read_the_same_every_way(store, sqlite_
 
 
 def test_reading_pages_loads_no_compiler_and_the_head_no_numpy():
-    script = """import sys, birchdb.store.pages.page_reads, birchdb.tree.settings
+    script = """import sys, birchdb.summaries.kinds, birchdb.tree.settings
 assert "numpy" not in sys.modules
-import birchdb.store.pages.page_rows, birchdb.store.pages.check
+import birchdb.summaries.cf_tree, birchdb.summaries.sample, birchdb.verbs.check
 assert "numba" not in sys.modules"""
     subprocess.run([sys.executable, "-c", script], check=True)
 

@@ -7,7 +7,6 @@ import numpy as np
 
 from birchdb.arrays import Floats, Ints
 from birchdb.methods.models.interface import Fitting, Labels, ModelRows
-from birchdb.methods.shared.nearest import nearest
 
 
 @dataclass(frozen=True)
@@ -19,6 +18,8 @@ class NearestPrototype:
     factors: Floats
 
     def nearest(self, values: Any) -> tuple[Ints, Floats]:
+        from birchdb.methods.shared.nearest import nearest
+
         return nearest(values, self.prototypes, self.origin, self.factors)
 
     def label(self, values: Any) -> Labels:

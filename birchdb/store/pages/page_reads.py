@@ -1,30 +1,22 @@
-"""Whole trees' pages without a cache. Nothing here loads numba, and the head needs no NumPy."""
-
-from __future__ import annotations
+"""Whole trees' pages without a cache. Nothing here loads numba."""
 
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
 
+import numpy as np
+
+from birchdb.arrays import Ints
+from birchdb.cf.cells import ID, copy_features, features_of
+from birchdb.cf.features import Features
+from birchdb.store.db import bulk
 from birchdb.store.db.transaction import Transaction
-from birchdb.store.pages.page_head import Head, empty_head, put_head, read_head
+from birchdb.store.pages import page_rows
+from birchdb.store.pages.page_head import empty_head, put_head, read_head
+from birchdb.store.pages.page_rows import fetch_entries, stream_entries
 from birchdb.store.schema import page_tables
 from birchdb.tree.errors import damage
+from birchdb.tree.page_arrays import NEXT, NODE, PREV
+from birchdb.tree.pages import follow_chain, positions_in
 from birchdb.tree.settings import TreeSettings
-
-if TYPE_CHECKING:
-    from birchdb.arrays import Ints
-    from birchdb.cf.features import Features
-
-__all__ = [
-    "Head",
-    "copy_pages",
-    "create_head",
-    "delete_pages",
-    "leaf_chunks",
-    "read_entries",
-    "read_head",
-    "read_total",
-]
 
 
 def create_head(tx: Transaction, tree_id: int, settings: TreeSettings) -> None:
@@ -38,10 +30,6 @@ def delete_pages(tx: Transaction, tree_id: int) -> None:
 
 def read_total(tx: Transaction, tree_id: int, n_features: int) -> Features:
     """One CF for everything, from the root page and the set-aside entries."""
-    from birchdb.cf.cells import features_of
-    from birchdb.cf.features import Features
-    from birchdb.store.pages.page_rows import fetch_entries
-
     root_id = read_head(tx, tree_id).root_id or 0
     conditions = (f"node_id = {root_id} ORDER BY slot", "node_id IS NULL ORDER BY entry_id")
     parts = [fetch_entries(tx, tree_id, n_features, condition) for condition in conditions]
@@ -52,22 +40,12 @@ def read_total(tx: Transaction, tree_id: int, n_features: int) -> Features:
 
 def leaf_chunks(tx: Transaction, tree_id: int, n_features: int) -> Iterator[tuple[Ints, Features]]:
     """The leaf and set-aside entries by ascending id, a bounded number at a time."""
-    from birchdb.cf.cells import ID, copy_features
-    from birchdb.store.pages.page_rows import stream_entries
-
     for entries in stream_entries(tx, tree_id, n_features, "entry_id > 0 ORDER BY entry_id"):
         yield entries.cells[:, ID].astype("int64"), copy_features(entries.cells)
 
 
 def read_entries(tx: Transaction, tree_id: int, n_features: int) -> tuple[Ints, Features]:
     """In the order of the leaf chain, and then those set aside."""
-    import numpy as np
-
-    from birchdb.cf.cells import ID, copy_features
-    from birchdb.store.pages import page_rows
-    from birchdb.tree.page_arrays import NEXT, NODE, PREV
-    from birchdb.tree.pages import follow_chain, positions_in
-
     chunks = page_rows.stream_entries(tx, tree_id, n_features, "entry_id > 0")
     parts = zip(page_rows.decode_entries(tx, [], n_features), *chunks, strict=True)
     owners, slots, cells = (np.concatenate(part) for part in parts)
@@ -85,11 +63,6 @@ def copy_pages(
     from_tx: Transaction, from_tree_id: int, to_tx: Transaction, to_tree_id: int
 ) -> None:
     """Make an empty tree's pages the same as another's, ids and all."""
-    import numpy as np
-
-    from birchdb.store.db import bulk
-    from birchdb.store.pages import page_rows
-
     head = read_head(from_tx, from_tree_id)
     version = max(head.version, read_head(to_tx, to_tree_id).version + 1)
     put_head(to_tx, to_tree_id, head._replace(version=version))

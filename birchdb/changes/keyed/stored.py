@@ -1,0 +1,53 @@
+"""Stored rows as a source: another tree's for a merge, or a tree's own for a repair."""
+
+import logging
+from collections.abc import Generator
+from contextlib import closing
+
+import numpy as np
+
+from birchdb.arrays import Ints
+from birchdb.changes.keyed.edits import upsert_rows
+from birchdb.changes.spool import Spool
+from birchdb.encoding.encoder import Encoder
+from birchdb.handle.open_tree import Access, Writer
+from birchdb.progress import track
+from birchdb.sources.interface import Batch
+from birchdb.summaries.kinds import summary_of
+
+_log = logging.getLogger("birchdb")
+
+
+def add_rows(
+    source: Access, writer: Writer, positions: list[int], order: list[int]
+) -> dict[str, int]:
+    """Keyed trees merge row by row, so a key that is in both counts once."""
+    name = source.record.name
+    encoder = Encoder(writer.record.shape, f"tree {name!r}")
+    count = source.rows.count()
+    writer.rows.expect(count)
+
+    def batches() -> Generator[Batch, None, None]:
+        with track(f"Merging {name}", count) as advance:
+            for rows in source.rows.stamped_after(0):
+                keys = encoder.typed_keys([rows.keys[place] for place in order], 0)
+                yield Batch(np.ascontiguousarray(rows.values[:, positions]), keys, rows.weights)
+                advance(len(rows.values))
+
+    with closing(batches()) as incoming:
+        counts = upsert_rows(writer, incoming)
+    writer.rows.index_by_entry()
+    if counts["updated"]:
+        _log.warning(f"{counts['updated']:,} keys were in both trees, and took {name!r}'s values")
+    return counts
+
+
+def insert_rows_again(writer: Writer, entry_ids: Ints) -> None:
+    with closing(Spool[Batch]()) as batches:
+        for rows in writer.rows.in_entries(entry_ids):
+            batches.append(Batch(rows.values, rows.keys, rows.weights))
+        for batch in batches:
+            writer.rows.delete(batch.keys)
+        summary_of(writer).drop_entries(entry_ids)
+        added = upsert_rows(writer, batches)["added"]
+    _log.info(f"{len(entry_ids):,} entries were made again from {added:,} stored rows")
