@@ -45,6 +45,6 @@ def _frame(part: dict[str, Any]) -> pl.DataFrame:
         columns[name] = values
     is_labelled = pl.col("cluster_id") >= 0
     answers = ("cluster_id", "distance", "is_outlier")
-    return pl.DataFrame(columns).with_columns(
+    return pl.DataFrame(columns, nan_to_null=True).with_columns(
         pl.when(is_labelled).then(pl.col(name)) for name in answers
     )

@@ -25,11 +25,14 @@ def label_batch(model: Model, layout: Layout, batch: Batch) -> Labels:
     rows = usable(layout, batch)
     if rows.all():
         return model.label(batch.values)
-    count = len(batch)
-    labels = Labels(np.full(count, -1), np.full(count, np.nan), np.zeros(count, bool))
-    for whole, part in zip(labels, model.label(batch.values[rows]), strict=True):
+
+    def among_skipped(part: Any, blank: Any) -> Any:
+        whole = np.full(len(batch), blank)
         whole[rows] = part
-    return labels
+        return whole
+
+    parts = zip(model.label(batch.values[rows]), (-1, np.nan, False, np.nan), strict=True)
+    return Labels(*(among_skipped(part, blank) for part, blank in parts if part is not None))
 
 
 def label_rows(
@@ -66,7 +69,7 @@ def stage_labels(tree: OpenTree, span: Span, report: Labelled) -> Staged:
 
 
 def _joined(parts: Sequence[Sequence[Any]]) -> list[Any]:
-    return [np.concatenate(column) for column in zip(*parts, strict=True)]
+    return [np.concatenate(column) for column in zip(*parts, strict=True) if column[0] is not None]
 
 
 def _drop_deleted(writer: Writer, keys: Keys, stamp: int) -> None:

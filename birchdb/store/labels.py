@@ -68,6 +68,7 @@ class LabelStore:
         cluster_ids: "Ints",
         distances: "Floats",
         is_outlier: "Flags",
+        probabilities: "Floats | None" = None,
     ) -> None:
         """`keys` are the row numbers on a keyless tree. A skipped row has the cluster -1."""
         import numpy as np
@@ -87,11 +88,13 @@ class LabelStore:
         flags_later = dialect(self._tx).pays_by_value and is_outlier.sum() < len(is_outlier) / 100
         flags = 0 if flags_later else is_outlier
         answer = {"cluster_id": cluster_ids, "distance": distances, "is_outlier": flags}
+        if probabilities is not None:
+            answer["probability"] = probabilities
         skipped = cluster_ids < 0
         parts: list[Any] = [(identity | answer, slice(None))]
         if skipped.any():
             parts = [(identity | answer, ~skipped), (identity, skipped)]
-        elif flags_later and _is_counting(keys):
+        elif flags_later and probabilities is None and _is_counting(keys):
             done = self._add_counting(generation, int(keys[0][0]), cluster_ids, distances)
             parts = [(identity | answer, slice(done, None))]
         for columns, rows in parts:
@@ -109,7 +112,7 @@ class LabelStore:
     ) -> int:
         """Whole statements' worth of rows, whose keys SQLite works out. Returns how many."""
         size = _COUNTED_ROWS
-        rows = (f"({generation},?1+{i},?{2 + i},?{2 + size + i},0)" for i in range(size))
+        rows = (f"({generation},?1+{i},?{2 + i},?{2 + size + i},0,NULL)" for i in range(size))
         statement = f"INSERT OR FAIL INTO {self._name} VALUES {','.join(rows)}"
         count = len(cluster_ids) // size * size
         for start in range(0, count, size):

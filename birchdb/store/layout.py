@@ -81,6 +81,11 @@ class Layout:
         return self.is_numeric and not self.vector_widths and self.width <= MAX_NARROW_FEATURES
 
     @property
+    def probability_field(self) -> str:
+        """A key may have the plain name."""
+        return sql_names(["probability"], [key.field for key in self.keys])[0]
+
+    @property
     def key_columns(self) -> list[str]:
         """The keys' columns in birchdb's own tables."""
         return [f"k{position}" for position in range(len(self.keys))]

@@ -127,5 +127,7 @@ def _columns(
         source = {} if names else {"source": None}  # The caller knows its name.
         (batch,) = numbered([batch], position)
         position += len(batch)
-        answers = [*batch.keys, *label_batch(model, layout, batch), run_id]
-        yield source | dict(zip([*(names or ["row_number"]), *LABEL_FIELDS], answers, strict=True))
+        *labels, chances = label_batch(model, layout, batch)
+        chances = np.full(len(batch), np.nan) if chances is None else chances
+        fields = [*(names or ["row_number"]), *LABEL_FIELDS, layout.probability_field]
+        yield source | dict(zip(fields, [*batch.keys, *labels, run_id, chances], strict=True))

@@ -239,6 +239,6 @@ def test_predict_prints_the_labels_and_writes_nothing(cli, database_url, tmp_pat
         database_url, "SELECT * FROM t_labels ORDER BY 2"
     )
     lines = cli("predict", database_url, "t", file).out.splitlines()
-    assert lines[0] == "source,row_number,cluster_id,distance,is_outlier,run_id"
-    assert lines[-1] == f"{file},10,,,,1"
+    assert lines[0] == "source,row_number,cluster_id,distance,is_outlier,run_id,probability"
+    assert lines[-1] == f"{file},10,,,,1,"
     assert scalar(database_url, "SELECT count(*) FROM birchdb_jobs") == jobs

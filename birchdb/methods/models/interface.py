@@ -10,6 +10,7 @@ class Labels(NamedTuple):
     cluster_ids: Ints  # -1 for a skipped row.
     distances: Floats
     is_outlier: Flags
+    probabilities: Floats | None = None  # Of the cluster, where the model gives one.
 
 
 class ModelRows(NamedTuple):

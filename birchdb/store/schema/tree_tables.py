@@ -50,6 +50,7 @@ def labels_table(tree_id: int, layout: Layout) -> Table:
         Column("cluster_id", Integer),
         Column("distance", Double),
         Column("is_outlier", Boolean),
+        Column("probability", Double),
         sqlite_with_rowid=False,
     )
 

@@ -65,7 +65,8 @@ class _Queries:
                 weighted_diameter, silhouette, options FROM birchdb_runs WHERE {tree}""",
             "entries": self._entries(),
             "labels": f"""SELECT {self._key_fields("l") or "g.source, l.row_number"},
-                l.cluster_id, l.distance, l.is_outlier, g.run_id
+                l.cluster_id, l.distance, l.is_outlier, g.run_id,
+                l.probability AS {self._layout.probability_field}
                 FROM birchdb_generations g CROSS JOIN birchdb_labels_{self._tree_id} l
                 WHERE g.{tree} AND g.is_visible AND l.generation = g.generation""",
         }
