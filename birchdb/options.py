@@ -186,7 +186,8 @@ class ReadingOptions(Options):
 
     title = "Reading"
     table: str | None = _option(str, "NAME", "Read this table or view.")
-    source_db: Any = _option(lambda value: value, "URL", "The database that holds --table.")
+    query: str | None = _option(str, "SQL", "Read the rows of this SELECT, like a view.")
+    source_db: Any = _option(lambda value: value, "URL", "The database for --table or --query.")
     format: str | None = _option(str, "FORMAT", "The file's format, if its name does not tell.")
     delimiter: str | None = _option(str, "CHAR", "The field separator.")
     decimal: str | None = _option(_one_of(".", ","), "CHAR", "The decimal mark.")
@@ -215,7 +216,7 @@ class IngestOptions(Options):
     mode: str | None = _option(
         _one_of("snapshot", "upsert", "append"), "MODE", "snapshot, upsert or append."
     )
-    cursor: str | None = _option(str, "COLUMN", "Read an append-only table past a stored mark.")
+    cursor: str | None = _option(str, "COLUMN", "Read a table only past this column's mark.")
     lookback: float | None = _option(
         _duration, "SPAN", "How late a row may be, in the cursor's units (default 1h for times)."
     )
@@ -230,6 +231,11 @@ class IngestOptions(Options):
     )
     batch_size: int | None = _option(_whole(1), "N", "Rows per commit.")
     as_new: bool | None = _flag("Count a rewritten file's rows as new ones.")
+
+    def only_appends(self, keys: list[str]) -> bool:
+        """Whether there is a cursor, and no other key by which to follow a row that changes."""
+        cursor = (self.cursor or "").strip().casefold()
+        return bool(cursor) and all(key.strip().casefold() == cursor for key in keys)
 
     @property
     def missing_limit(self) -> float:

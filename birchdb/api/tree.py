@@ -127,7 +127,7 @@ class Tree:
         from birchdb.verbs.forget import forget_keys, forget_source
 
         (reading,) = split_options(options, ReadingOptions)
-        if (keys is not None) == (source is not None or bool(reading.table)):
+        if (keys is not None) == (source is not None or bool(reading.table or reading.query)):
             raise InvalidValueError("give either the rows to forget or their keys")
         with Job(self._tree, "forget") as job:
             if keys is not None:

@@ -4,7 +4,7 @@ from contextlib import ExitStack
 from dataclasses import replace
 
 from birchdb.changes.append.tracker import AppendTracker
-from birchdb.changes.cursor.tracker import CursorTracker, followed_by
+from birchdb.changes.cursor.tracker import CursorTracker, by_cursor, followed_by
 from birchdb.changes.dask.routing import Partitioned
 from birchdb.changes.dask.tracker import PartitionTracker
 from birchdb.changes.inputs import Input, require
@@ -25,16 +25,16 @@ def choose_tracker(
     layout = tree.record.layout
     if partitions:
         return PartitionTracker(tree, cleanup, partitions)
+    if load and load.options.cursor:
+        return by_cursor(tree, cleanup, load)
     if layout and layout.tracks_rows:
         return KeyedTracker(tree, cleanup, found)
     found = require(found, tree)
-    if found.table and layout and not (load and load.options.cursor):
+    if found.table and layout:
         if cursor := followed_by(tree, found, by_rows=bool(load and not load.options.as_new)):
             if load:
                 load.options = replace(load.options, cursor=cursor)
             return CursorTracker(tree, cleanup, found)
-    elif load and load.options.cursor:
-        return CursorTracker(tree, cleanup, found)
     elif load and not layout and (found.table or load.columns.key):
         with load.opened(found):
             if load.plan.layout.tracks_rows:

@@ -19,6 +19,7 @@ from birchdb.options import IngestOptions, ReadingOptions
 from birchdb.results import Ingested
 from birchdb.sources.interface import Source
 from birchdb.store.db.connection import Store
+from birchdb.store.db.user_tables import Query
 from birchdb.store.layout import Layout
 from birchdb.store.marks import Content
 from birchdb.store.source_tables import table_name
@@ -33,7 +34,7 @@ class Input:
     name: str  # Marks and labels go by this, so a file's is its absolute path.
     data: Any = None  # A path, or something in memory.
     options: dict[str, Any] = field(default_factory=dict)
-    table: str | None = None
+    table: str | None = None  # Its name, or a Query.
     store: Store | None = None  # The table's database.
     is_stream: bool = False
     address: dict[str, Any] | None = None  # What finds it again; None if nothing can.
@@ -163,12 +164,14 @@ class Input:
 def resolved(tree: OpenTree, source: Any, options: ReadingOptions) -> Iterator[Input | None]:
     """The source that was given, or else the stored one, or else None."""
     stored = tree.record.source.get("address") or {}
-    if source is not None and options.table:
-        raise InvalidValueError("give a file or a table, not both")
-    if source is None and not options.table:
+    given = {"file": source, "table": options.table or None, "query": options.query}
+    kinds = [kind for kind, value in given.items() if value is not None]
+    if len(kinds) > 1:
+        raise InvalidValueError(f"give a {kinds[0]} or a {kinds[1]}, not both")
+    if not kinds:
         source, options = stored.get("path"), options.over(stored)
     with ExitStack() as stack:
-        if options.table:
+        if options.table or options.query is not None:
             yield _table(tree.store, options, stack)
         elif options.source_db is not None:
             raise InvalidValueError("source_db needs a table to read from it")
@@ -221,16 +224,20 @@ def _mode(layout: Layout, found: Input, options: IngestOptions) -> str:
         raise InvalidValueError("lookback needs a cursor")
     if options.cursor and not found.table:
         raise InvalidValueError("a cursor is for tables; a file's new rows are found without one")
+    keys = [key.name for key in layout.keys]
     if not layout.tracks_rows:
         if options.mode not in (None, "append"):
-            why = "a cursor only appends" if options.cursor else "this tree keeps no rows by key"
+            why = "this tree keeps no rows by key"
+            if options.only_appends(keys):
+                why = "a cursor only appends, unless the table has another key"
             raise InvalidValueError(f"mode {options.mode} needs a tree made with a key; {why}")
         return "append"
-    if options.cursor or options.mode == "append":
+    if options.only_appends(keys) or options.mode == "append":
         raise InvalidValueError(
-            "this tree keeps its rows by key, so it takes mode snapshot or upsert, and no cursor"
+            "this tree keeps its rows by key, so it takes mode snapshot or upsert, and no cursor "
+            "that is the key"
         )
-    return options.mode or ("snapshot" if found.table else "upsert")
+    return options.mode or ("snapshot" if found.table and not options.cursor else "upsert")
 
 
 def require(found: Input | None, tree: OpenTree) -> Input:
@@ -271,7 +278,7 @@ def _stream(name: str, stream: Any, options: ReadingOptions, stack: ExitStack) -
 
 
 def _table(home: Store, options: ReadingOptions, stack: ExitStack) -> Input:
-    if unused := options.given().keys() - {"table", "source_db"}:
+    if unused := options.given().keys() - {"table", "query", "source_db"}:
         raise InvalidValueError(f"{min(unused)} is for files, not for tables")
     store, address = home, dict[str, Any]()
     if options.source_db is not None:
@@ -279,6 +286,9 @@ def _table(home: Store, options: ReadingOptions, stack: ExitStack) -> Input:
         stack.callback(other.close)
         if other.address != home.address:
             store, address["source_db"] = other, other.address
+    if options.query is not None:
+        address["query"] = query = Query.of(options.query)
+        return Input(table_label(address), table=query, store=store, address=address)
     with store.read() as tx:  # Its own name, so that another spelling is not another source.
         address["table"] = table_name(tx, str(options.table), store.address)
     return Input(table_label(address), table=address["table"], store=store, address=address)
@@ -286,4 +296,6 @@ def _table(home: Store, options: ReadingOptions, stack: ExitStack) -> Input:
 
 def table_label(address: dict[str, Any]) -> str:
     elsewhere = f" in {address['source_db']}" if "source_db" in address else ""
+    if "query" in address:
+        return f"query {Query(address['query']).name}{elsewhere}"
     return f"table {address['table']}{elsewhere}"

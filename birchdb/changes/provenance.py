@@ -13,7 +13,9 @@ from birchdb.store import marks
 from birchdb.store.marks import KEYED_ROWS, Mark
 from birchdb.store.source_tables import table_name
 
-_TABLE_LABEL = re.compile(r"table (.*?)(?: in (/.*|postgresql://.*|:memory:))?", re.DOTALL)
+_TABLE_LABEL = re.compile(
+    r"((?:table|query) .*?)(?: in (/.*|postgresql://.*|:memory:))?", re.DOTALL
+)
 
 
 @dataclass(frozen=True)
@@ -29,10 +31,11 @@ class Provenance:
         """A table that lay beside the old tree is read from there, unless it has moved along."""
         stored = self.source.record.source
         address = stored.get("address", {})
-        if "table" not in address:
+        if not address.keys() & {"table", "query"}:
             return stored
-        moved = self._address(address["table"], address.get("source_db"))
-        if "source_db" not in address:
+        moved = {name: address[name] for name in address if name != "source_db"}
+        moved |= self._elsewhere(address.get("source_db"))
+        if address.keys() == {"table"}:
             with suppress(SourceError):
                 if table_name(self.writer.tx, address["table"], self.home) == address["table"]:
                     moved = {"table": address["table"]}
@@ -90,11 +93,11 @@ class Provenance:
 
     def _from_home(self, name: str) -> str:
         match = _TABLE_LABEL.fullmatch(name)
-        return table_label(self._address(match[1], match[2])) if match else name
+        return " in ".join([match[1], *self._elsewhere(match[2]).values()]) if match else name
 
-    def _address(self, table: str, database: str | None) -> dict[str, Any]:
+    def _elsewhere(self, database: str | None) -> dict[str, str]:
         database = database or self.origin
-        return {"table": table} | ({} if database == self.home else {"source_db": database})
+        return {} if database == self.home else {"source_db": database}
 
     def _save(self, mark: Mark) -> None:
         marks.save_mark(self.writer.tx, self.writer.tree_id, mark)

@@ -110,8 +110,8 @@ def verb(app: click.Group, *takes: click.Parameter | type[Options]) -> Callable[
             **values: Any,
         ) -> None:
             typed = {name: value for name in declared if (value := values.pop(name)) is not None}
-            if values.get("source") and "table" in typed:
-                raise click.UsageError("give a file or --table, not both")
+            for name in typed.keys() & {"table", "query"} if values.get("source") else ():
+                raise click.UsageError(f"give a file or --{name}, not both")
             try:
                 options = {name: parse_option(declared[name], typed[name]) for name in typed}
                 _require_usable(options, groups)

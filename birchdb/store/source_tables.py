@@ -24,6 +24,7 @@ class SourceTable:
         self.tx = tx
         self._table = table = find_table(tx, name, address)
         self.name, self._relation, columns = table.name, table.relation, table.columns()
+        self.label = f"{'query' if table.is_query else 'table'} {table.name}"
         self.can_pack = table.can_pack
         self.columns = {column.name: column for column in columns}
         self.primary_key = [column.name for column in columns if column.role == "primary key"]

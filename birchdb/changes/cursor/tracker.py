@@ -24,6 +24,10 @@ from birchdb.store import marks
 from birchdb.store.marks import Mark
 
 
+def by_cursor(tree: OpenTree, cleanup: ExitStack, load: Load) -> "CursorTracker":
+    return CursorTracker(tree, cleanup, load.input)
+
+
 def followed_by(tree: OpenTree, found: Input, *, by_rows: bool) -> str | None:
     """The cursor by which the tree has followed this table, if any."""
     mark = _find_mark(tree, found, by_rows=by_rows)

@@ -35,7 +35,7 @@ def partitioned(
 ) -> Partitioned | None:
     """A Dask collection, Parquet with a scheduler, or a folder that was taken that way before."""
     scheduler, stored = workers.scheduler, tree.record.source
-    if source is None and not reading.table:
+    if source is None and not (reading.table or reading.query):
         source = stored.get("address", {}).get("path")
     if "dask" in sys.modules and hasattr(source, "__dask_graph__"):
         found = Partitioned(source, scheduler)

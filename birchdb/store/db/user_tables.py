@@ -1,13 +1,16 @@
 """A user's table in each database: finding it, its columns' types, and the SQL for its values."""
 
+import hashlib
+import re
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 from birchdb.errors import SourceError
 from birchdb.store.db.transaction import Transaction, quote
 
 Kind = Literal["integer", "number", "vector", "text", "empty", "other"]
 _SAMPLE_ROWS = 1000
+_QUERY_VIEW = "birchdb_query"
 _POSTGRES_KINDS: dict[str, Kind] = {
     **dict.fromkeys(("int2", "int4", "int8"), "integer"),
     **dict.fromkeys(("float4", "float8", "numeric"), "number"),
@@ -32,6 +35,20 @@ _POSTGRES_SETTINGS = ", ".join(
 _KEY_CASTS = ("uuid", "date", "timestamp", "timestamptz", "numeric", "float8", "bool", "bytea")
 
 
+class Query(str):
+    """A SELECT, where a table's name could stand."""
+
+    @classmethod
+    def of(cls, typed: str) -> Self:
+        if not (query := re.sub(r";[;\s]*(--[^\n']*\s*)?\Z", "", typed).strip()):
+            raise SourceError("the query must be one SELECT, and it is empty")
+        return cls(query)
+
+    @property
+    def name(self) -> str:
+        return hashlib.sha256(self.encode(errors="replace")).hexdigest()[:8]
+
+
 @dataclass(frozen=True)
 class TableColumn:
     name: str
@@ -50,10 +67,25 @@ class _Table:
 
     def __init__(self, tx: Transaction, typed: str, address: str) -> None:
         self.tx = tx
+        self.is_query = isinstance(typed, Query)
+        if isinstance(typed, Query):
+            self.name = typed.name
+            try:
+                self.relation = self._open_query(typed)
+            except (tx.connection.dialect.loaded_dbapi.Error, UnicodeError) as error:
+                raise SourceError(
+                    f"the query must be one SELECT that only reads, and {address} says: "
+                    + str(error).partition("\n")[0]
+                ) from error
+            return
         if not (found := tx.sql(self._FIND, [typed, typed]).fetchall()):
             raise SourceError(f"{address} has no table or view named {typed!r}")
-        self.name: str = found[0][0]
+        self.name = found[0][0]
         self.relation = ".".join(map(quote, found[0][1:]))
+
+    def _open_query(self, query: str) -> str:
+        """The SQL that stands for it, until the transaction ends."""
+        raise NotImplementedError
 
 
 class PostgresTable(_Table):
@@ -65,10 +97,21 @@ class PostgresTable(_Table):
         WHERE c.relkind IN ('r', 'p', 'v', 'm', 'f') AND lower(?) IN (lower(short), lower(long))
         ORDER BY ? IN (coalesce(short, long), long) DESC"""
 
-    def columns(self) -> list[TableColumn]:
-        self.tx.sql(f"SELECT {_POSTGRES_SETTINGS}")
-        relation = self.relation
-        declared = self.tx.sql(
+    def _open_query(self, query: str) -> str:
+        relation = f"({query}\n)"
+        self.tx.sql("SET TRANSACTION READ ONLY")
+        self._described = self.tx.sql(f"SELECT * FROM {relation} s LIMIT 0").description
+        return relation
+
+    def _declared(self) -> Any:
+        """Each column's name, type and constraint."""
+        if self.is_query:
+            query = """SELECT coalesce(b.typname, t.typname)::text FROM pg_type t
+                LEFT JOIN pg_type b ON b.oid = t.typbasetype WHERE t.oid = ?::bigint::oid"""
+            types = {each.type_code for each in self._described}
+            names = {oid: self.tx.scalar(query, [oid]) for oid in types}
+            return [(each.name, names[each.type_code], None) for each in self._described]
+        return self.tx.sql(
             """SELECT a.attname::text, coalesce(b.typname, t.typname)::text,
                 (SELECT max(k.contype::text) FROM pg_constraint k WHERE k.conrelid = a.attrelid
                     AND k.contype IN ('p', 'f') AND a.attnum = ANY (k.conkey))
@@ -76,14 +119,17 @@ class PostgresTable(_Table):
             LEFT JOIN pg_type b ON b.oid = t.typbasetype
             WHERE a.attrelid = ?::text::regclass AND a.attnum > 0 AND NOT a.attisdropped
             ORDER BY a.attnum""",
-            [relation],
+            [self.relation],
         ).fetchall()
+
+    def columns(self) -> list[TableColumn]:
+        self.tx.sql(f"SELECT {_POSTGRES_SETTINGS}")
         columns = []
-        for column, type_name, constraint in declared:
+        for column, type_name, constraint in self._declared():
             kind, width = _POSTGRES_KINDS.get(type_name, "other"), 1
             if kind == "vector":
                 width = self.tx.scalar(
-                    f"""SELECT cardinality({quote(column)}::real[]) FROM {relation}
+                    f"""SELECT cardinality({quote(column)}::real[]) FROM {self.relation} s
                     WHERE cardinality({quote(column)}::real[]) > 0 LIMIT 1"""
                 )
             role = {"p": "primary key", "f": "foreign key"}.get(constraint)
@@ -123,8 +169,14 @@ class SQLiteTable(_Table):
     _FIND = """SELECT name, 'main', name FROM sqlite_master
         WHERE type IN ('table', 'view') AND name = ? COLLATE NOCASE ORDER BY name = ? DESC"""
 
+    def _open_query(self, query: str) -> str:
+        """As a view, whose columns have types. A reading transaction ends by rolling it back."""
+        self.tx.sql(f"CREATE TEMP VIEW {_QUERY_VIEW} AS {query}")
+        self.tx.sql(f"SELECT * FROM temp.{_QUERY_VIEW} LIMIT 0")
+        return f"temp.{_QUERY_VIEW}"
+
     def columns(self) -> list[TableColumn]:
-        stored = self.name
+        stored = _QUERY_VIEW if self.is_query else self.name
         query = 'SELECT "from" FROM pragma_foreign_key_list(?)'
         foreign = {row[0] for row in self.tx.sql(query, [stored])}
         query = "SELECT name, lower(type), pk FROM pragma_table_xinfo(?) WHERE hidden <> 1"
@@ -168,7 +220,7 @@ class SQLiteTable(_Table):
     def can_pack(self) -> bool:
         """Text among the numbers ends a packed read, and a view may resume in another order."""
         query = "SELECT type <> 'view' FROM sqlite_master WHERE name = ?"
-        return bool(self.tx.scalar(query, [self.name]))
+        return not self.is_query and bool(self.tx.scalar(query, [self.name]))
 
 
 def find_table(tx: Transaction, typed: str, address: str) -> PostgresTable | SQLiteTable:
