@@ -38,6 +38,9 @@ class Features:
     def __getitem__(self, rows: Any) -> Features:
         return Features(self.n[rows], self.mean[rows], self.ssd[rows])
 
+    def columns(self, places: Any) -> Features:
+        return Features(self.n, self.mean[:, places], self.ssd[:, places])
+
     @property
     def ls(self) -> Floats:
         """The textbook linear sums."""

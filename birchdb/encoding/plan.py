@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from birchdb.errors import InvalidValueError, SourceError
@@ -15,7 +15,7 @@ from birchdb.sources.interface import Selection, Source
 from birchdb.store.catalog import TreeRecord
 from birchdb.store.layout import LABEL_FIELDS, Key, Layout, feature_names, sql_names
 from birchdb.store.source_tables import SourceTable
-from birchdb.tree.settings import TreeSettings
+from birchdb.tree.settings import Block, TreeSettings
 
 
 @dataclass(frozen=True)
@@ -88,6 +88,10 @@ def plan_ingest(
     layout = _layout(kind, source, choice, _keys(source, table, selection), tracks_rows, weight)
     is_plain = layout.has_value_columns and not isinstance(source, ArraySource)
     settings = settings_for(options, layout.width, "standard" if is_plain else "none")
+    if settings.scale == "standard" and options.get("scale", "auto") == "auto":
+        settings = replace(
+            settings, blocks=[Block([each], "number") for each in range(layout.width)]
+        )
     remembered = {**tree_options, **({"exclude": given.exclude} if given.exclude else {})}
     return Plan(layout, settings, selection, remembered, choice.skipped)
 

@@ -50,7 +50,7 @@ class Renewal:
             earlier["run_id"]
             for run_id in {each.run_id for each in generations} - {run.run_id}
             for earlier in access.runs.rows(tables.runs, run_id)
-            if earlier["factors"] != run.factors
+            if _has_another_scale(earlier["factors"], run.factors)
             or any(earlier["options"].get(name) != run.options.get(name) for name in _QUESTION)
         }
         outdated = {each.source for each in generations if each.run_id in others}
@@ -58,6 +58,11 @@ class Renewal:
 
     def only_new(self, source: str) -> bool:
         return self.keeps and source not in self.superseded
+
+
+def _has_another_scale(earlier: list[float], factors: list[float]) -> bool:
+    pairs = zip(earlier, factors, strict=True)
+    return len(earlier) != len(factors) or any(max(pair) > 2 * min(pair) for pair in pairs)
 
 
 def is_labelled(access: Access, rows: Tracked, relabel: str | None) -> bool:

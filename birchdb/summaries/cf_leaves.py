@@ -18,6 +18,7 @@ from birchdb.progress import track
 from birchdb.store.pages import page_reads
 from birchdb.summaries.interface import Cache, TreeAccess
 from birchdb.summaries.leaves import EarlierRun, Leaves, Profiles
+from birchdb.tree import scaling
 from birchdb.tree.condensing import condensed
 from birchdb.tree.errors import damage
 
@@ -79,7 +80,9 @@ def profiles_of(clusters: Features, metric: Floats) -> Profiles:
 
 def read_leaves(access: TreeAccess, method: Method, cache: Cache) -> CFLeaves:
     size, most = access.size(), method.max_entries(access.record.shape.width)
-    metric = np.array(page_reads.read_head(access.tx, access.tree_id).metric)
+    head, settings = page_reads.read_head(access.tx, access.tree_id), access.record.settings
+    metric = np.array(head.metric)
+    assert settings
     ids: list[Ints] = []
     weights: list[Floats] = []
 
@@ -109,6 +112,11 @@ def read_leaves(access: TreeAccess, method: Method, cache: Cache) -> CFLeaves:
     # Unlike the mean, a median stays among the data whatever its outliers.
     spread_out = features.mean[:: -(-len(features) // 101)]
     origin = np.sort(spread_out, axis=0)[len(spread_out) // 2]
+    factors = np.sqrt(metric)
+    if settings.scale == "standard" and not head.scale_frozen:
+        # The tree's own metric is only roughly right, since changing it takes a rebuild.
+        earlier = access.runs.record(run_id).factors if (run_id := access.record.run_id) else []
+        factors = scaling.settled(np.sqrt(scaling.metric_of(settings, features)), earlier)
     entries = np.concatenate(ids), np.concatenate(weights), leaf_of_entry
     whole = features.n, float(features.n.sum()), size.version
-    return CFLeaves(*entries, *whole, origin, np.sqrt(metric), features, method.per_column)
+    return CFLeaves(*entries, *whole, origin, factors, features, method.per_column)

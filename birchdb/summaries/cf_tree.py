@@ -106,15 +106,6 @@ class CFSummary(Summary):
             if self._is_thin(head) and tree.n_entries:
                 tree.condense(tree.n_entries)
 
-    def needs_preparing(self, k: int) -> bool:
-        """A first run freezes the scale, unless it is bound to fail."""
-        is_free = self._settings.scale != "none" and not read_head(*self._place).scale_frozen
-        return is_free and k <= self._access.size().n_entries
-
-    def prepare(self) -> None:
-        with self._writer.summary() as tree:
-            tree.freeze_scale()
-
     def leaves(self, method: Method, cache: Cache) -> Leaves:
         from birchdb.summaries.cf_leaves import read_leaves
 
@@ -131,7 +122,7 @@ class CFSummary(Summary):
     def scale_drift(self) -> dict[str, float | None]:
         layout = self._layout
         head = read_head(*self._place, layout.width)
-        if head.scale_basis is None:
+        if not head.scale_frozen or head.scale_basis is None:
             return {}
         total = page_reads.read_total(*self._place, layout.width)
         drift: dict[str, float | None] = {}

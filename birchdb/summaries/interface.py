@@ -93,12 +93,12 @@ class Summary(ABC):
     def tend(self) -> None:
         """Do the chores."""
 
-    @abstractmethod
     def needs_preparing(self, k: int) -> bool:
         """Whether to `prepare` before giving leaves for this many clusters."""
+        return False
 
-    @abstractmethod
-    def prepare(self) -> None: ...
+    def prepare(self) -> None:
+        raise NotImplementedError
 
     @abstractmethod
     def leaves(self, method: Method, cache: Cache) -> Leaves:

@@ -33,7 +33,6 @@ from birchdb.tree.state import TreeState
 
 _TOLERATED_ERROR = 1e-12
 _NEGLIGIBLE_WEIGHT = 1e-150
-_LARGEST_THRESHOLD = 1e150
 
 
 class CFTree:
@@ -42,7 +41,7 @@ class CFTree:
     def __init__(self, settings: TreeSettings, cache_bytes: float | None = None) -> None:
         self.settings = settings
         self.state = TreeState(settings, cache_bytes)
-        self.scale_frozen = False
+        self.scale_frozen = False  # As the first run of a tree of format 0001 left it.
         self.scale_basis: Floats | None = None  # The variances when the metric was last derived.
 
     def __getstate__(self) -> bytes:
@@ -206,53 +205,46 @@ class CFTree:
         if max_entries is not None:
             max_entries = checked_count("max_entries", max_entries, 1)
         if rescale and self.settings.scale == "standard" and self.n_entries:
-            self._derive_metric(scaling.column_variance(self.total()))
+            self.scale_frozen = False
+            self._measure_anew(self._derived_metric(self.state.total()))
         self.state.condense(max_entries)
 
-    def freeze_scale(self) -> None:
-        """Settle the metric on the data as it is now."""
-        if self._follows_data and self.n_entries:
-            earlier = self.metric
-            self._derive_metric(scaling.column_variance(self.total()))
-            if scaling.has_drifted(self.metric, earlier):
-                self.state.condense(self.n_entries)
-            elif (self.metric != earlier).any():
-                self._scale_weights(1.0)  # The stored radii are in the metric's units.
-        # An empty tree has no scale to keep.
-        self.scale_frozen = self.scale_frozen or not self._follows_data or self.n_entries > 0
+    def sample(self) -> Floats:
+        """Cells that stand for all the entries."""
+        step = scaling.sample_step(self.n_entries, self.settings.n_features)
+        parts = [scale_weights(cells[::step].copy(), step) for cells in self.state.chunks()]
+        return np.concatenate(parts)
 
     @property
     def _follows_data(self) -> bool:
         return self.settings.scale == "standard" and not self.scale_frozen
 
     def _follow(self, total: Floats, count: int, cells_at: Callable[[slice], Floats]) -> None:
-        """Before a batch goes in, so that no rows merge for want of a column's scale."""
+        """Before a batch goes in, so that no rows merge for want of a column's scale.
+
+        The variances tell cheaply when to look. A far value can mask them, so doubling does too.
+        """
         everything = total_of(np.concatenate([self.state.top_cells(), total]))
         variance = scaling.column_variance(features_of(everything))
-        if self.scale_basis is not None and not scaling.has_drifted(variance, self.scale_basis):
+        rows, basis = int(everything[0, ROWS]), self.scale_basis
+        has_doubled = rows.bit_length() > (rows - int(total[0, ROWS])).bit_length()
+        if not (basis is None or has_doubled or scaling.has_drifted(variance, basis)):
             return
-        step, earlier = scaling.sample_step(count, self.settings.n_features), self.metric
+        step = scaling.sample_step(count, self.settings.n_features)
         arriving = scale_weights(cells_at(slice(None, None, step)).copy(), step)
-        self._derive_metric(variance, arriving, unless_close=True)
-        if self.n_entries and (self.metric != earlier).any():
+        metric = self._derived_metric(everything, arriving)
+        if not self.n_entries:
+            self._measure_anew(metric)
+        elif scaling.has_drifted(metric, self.metric):
+            self._measure_anew(metric)
             self.state.condense(self.n_entries)
 
-    def _derive_metric(
-        self, variance: Floats, arriving: Floats | None = None, *, unless_close: bool = False
-    ) -> None:
-        state = self.state
-        step = scaling.sample_step(self.n_entries, self.settings.n_features)
-        parts = [scale_weights(cells[::step].copy(), step) for cells in state.chunks()]
-        sample = np.concatenate(parts if arriving is None else [*parts, arriving])
-        metric = scaling.standard_metric(variance, features_of(sample))
-        self.scale_basis = variance
-        if unless_close and self.n_entries and not scaling.has_drifted(metric, self.metric):
-            return
-        threshold = self.threshold
-        if threshold > self.settings.threshold:  # Carry it into the new units, as the entries go.
-            was = now = 0.0
-            for cells in state.chunks():
-                was = max(was, features_of(cells).radius(self.metric).max(initial=0))
-                now = max(now, features_of(cells).radius(metric).max(initial=0))
-            threshold = min(threshold * (now / was if was else 1), _LARGEST_THRESHOLD)
-        state.measure_by(metric, max(float(threshold), self.settings.threshold))
+    def _derived_metric(self, total: Floats, *arriving: Floats) -> Floats:
+        self.scale_basis = scaling.column_variance(features_of(total))
+        sample = features_of(np.concatenate([self.sample(), *arriving]))
+        return scaling.metric_of(self.settings, sample, features_of(total))
+
+    def _measure_anew(self, metric: Floats) -> None:
+        """The threshold was in the old units, so the budget finds it again."""
+        is_far = scaling.has_drifted(metric, self.metric)
+        self.state.measure_by(metric, self.settings.threshold if is_far else self.threshold)

@@ -1,25 +1,39 @@
-"""The standard scale: a weight of 1 / variance for each squared column."""
+"""The scale: a weight for each squared coordinate, such that each column counts about as 1.
 
-from collections.abc import Iterator
+1. A column is measured by its variance, without the few values that lie far outside the rest.
+2. Where over three quarters of the rows have one value, the column counts in proportion to the
+   other rows. So a rare flag, or a column of zeros, sets its rows apart by a bounded distance.
+3. Many columns with one range, such as pixels or the answers to a survey, share one unit.
+4. It is all read from CFs, so it follows removals, ageing and merges without state of its own.
+"""
+
+from collections.abc import Sequence
 
 import numpy as np
 
 from birchdb.arrays import Floats
 from birchdb.cf.features import Features
+from birchdb.tree.settings import Block, TreeSettings
 
-SAMPLE_VALUES = 2**21
+_SAMPLE_VALUES = 2**21
 _MOST_SAMPLED = 20_000
 _ROUNDING = 8 * np.finfo(np.float64).eps
 _LEAST_VARIANCE = 1e-200
-_DRIFT = 2.0  # In variance.
-# A share of the weight, and how many times smaller the variance must be without it.
-_TRIMS = ((0.005, 5.0**2), (0.025, 200.0**2))
+_DRIFT = 2.0  # In variance. The tree is rebuilt for no less.
+_SETTLED = 0.02  # In variance. A run keeps the last one's scale for less.
+_TAIL = 0.025  # Of the weight, at each end: the bulk lies between.
+_NEAR, _FAR = 2.0, 4.0  # In widths of the bulk. Between them, a value counts less and less.
 _FEW_ROWS = 10
+_FULL_SHARE = 0.25
+_LEAST_TIED = 0.1  # The weight that must surely lie on a value to call it the usual one.
+_MANY_ALIKE = 16
+_ALIKE = 0.15  # Of a range.
+_MOST_TRIMMED = 3  # Coordinates in a block. One far value does not squash a long vector.
 
 
 def sample_step(count: int, n_features: int) -> int:
     """Every so many CFs are enough to tell a column's bulk from its freaks."""
-    return 1 + count // min(_MOST_SAMPLED, max(SAMPLE_VALUES // n_features, 1000))
+    return 1 + count // min(_MOST_SAMPLED, max(_SAMPLE_VALUES // n_features, 1000))
 
 
 def column_variance(total: Features) -> Floats:
@@ -33,27 +47,117 @@ def has_drifted(variance: Floats, earlier: Floats) -> bool:
     return bool(((variance > _DRIFT * earlier) | (earlier > _DRIFT * variance)).any())
 
 
-def standard_metric(variance: Floats, sample: Features) -> Floats:
-    """A column that a few far values would squash is measured without them."""
-    variance = variance.copy()
-    for column in np.flatnonzero(variance):
-        one_column = slice(column, column + 1)
-        values = Features(sample.n, sample.mean[:, one_column], sample.ssd[:, one_column])
-        for bulk, drastic in _trimmed(values):
-            if 0 < drastic * bulk < variance[column]:
-                variance[column] = bulk
-    return 1 / np.where(variance > 0, variance, np.inf)
+def settled(factors: Floats, earlier: Sequence[float]) -> Floats:
+    """The earlier factors, unless the typical column has moved from them."""
+    if len(earlier) != len(factors) or ((factors > 0) != np.greater(earlier, 0)).any():
+        return factors
+    moves = 2 * np.log(factors[factors > 0] / np.compress(factors > 0, earlier))
+    return np.array(earlier) if (moves**2).sum() <= _SETTLED**2 * len(moves) else factors
 
 
-def _trimmed(column: Features) -> Iterator[tuple[float, float]]:
-    values = column.mean[:, 0]
-    order = np.argsort(values, kind="stable")
-    reached = np.cumsum(column.n[order])
-    median = values[order[np.searchsorted(reached, reached[-1] / 2)]]
-    farthest_first = np.argsort(-((values - median) ** 2 + column.variance[:, 0]), kind="stable")
-    passed = np.cumsum(column.n[farthest_first])
-    for share, drastic in _TRIMS:
-        trimmed = share * reached[-1]
-        if share == _TRIMS[-1][0] and reached[-1] >= _FEW_ROWS:  # One typo in a small table.
-            trimmed = max(trimmed, 1)
-        yield float(column_variance(column[farthest_first[passed > trimmed]].total())[0]), drastic
+def metric_of(settings: TreeSettings, sample: Features, total: Features | None = None) -> Floats:
+    """`total` is that of all the rows, where the sample is only some of them."""
+    seen = sample.total()
+    variance = column_variance(seen)
+    missed = column_variance(total or seen) * (variance == 0)
+    metric = np.zeros(settings.n_features)
+    numbers = [block.coordinates[0] for block in settings.blocks if block.kind == "number"]
+    alike = _with_one_range(sample, seen, [each for each in numbers if variance[each]])
+    for block in settings.blocks or [Block([each], "plain") for each in range(len(metric))]:
+        places = list(block.coordinates)
+        if block.kind == "indicators":
+            unit = _indicators_unit((total or seen).mean[0, places])
+        elif places[0] in alike:
+            unit = variance[alike].mean()
+        elif len(places) > _MOST_TRIMMED:
+            unit = column_variance(total or seen)[places].sum()
+        elif variance[places].any():
+            is_fair = block.kind == "number"
+            unit = sum(_unit(sample.columns([each]), is_fair) for each in places if variance[each])
+        elif missed[places].any() and total and block.kind == "number":
+            unit = _rare_unit(total.columns(places), seen.mean[0, places[0]])
+        else:
+            unit = missed[places].sum()
+        metric[places] = block.weight / unit if unit > _LEAST_VARIANCE else 0
+    return metric
+
+
+def quantiles(values: Floats, weights: Floats, shares: Sequence[float]) -> Floats:
+    order = np.argsort(values)
+    reached = np.cumsum(weights[order])
+    places = np.searchsorted(reached, np.multiply(shares, reached[-1]), side="right")
+    return np.asarray(values[order[places.clip(max=len(order) - 1)]])
+
+
+def _with_one_range(sample: Features, total: Features, places: list[int]) -> list[int]:
+    """Most of these columns, or none. Flags have one range too, but it is not a unit."""
+    if len(places) < _MANY_ALIKE:
+        return []
+    means, centre = sample.mean[:, places], total.mean[0, places]
+    low, high = means.min(axis=0), means.max(axis=0)
+    floor, ceiling = np.median(low), np.median(high)
+    is_alike = (low == floor) & (np.abs(high - ceiling) <= _ALIKE * (ceiling - floor))
+    is_alike &= total.variance[0, places] < 0.999 * (centre - low) * (high - centre)
+    are_most = is_alike.sum() >= max(_MANY_ALIKE, len(places) / 2)
+    return np.compress(is_alike & are_most, places).tolist()
+
+
+def _indicators_unit(shares: Floats) -> float:
+    unusual = 1 - shares.max()
+    if unusual < 1e-9:
+        return 2 * _FULL_SHARE  # The limit, so that a second value needs no new scale.
+    return float((shares * (1 - shares)).sum() / min(unusual / _FULL_SHARE, 1))
+
+
+def _rare_unit(total: Features, usual: float) -> float:
+    """For a column that differs from its usual value in so few rows that the sample has none."""
+    gap, variance = float(total.mean[0, 0] - usual) ** 2, float(total.variance[0, 0])
+    unusual = max(gap / (gap + variance), 1 / max(total.n[0], 1))
+    return float(variance / min(unusual / _FULL_SHARE, 1))
+
+
+def _unit(column: Features, is_fair: bool) -> float:
+    """The squared length that counts as 1."""
+    n, mean, variance = column.n, column.mean[:, 0], column.variance[:, 0]
+    unusual, usual = _unusual_shares(n, mean, variance)
+    is_sparse = usual is not None and n @ unusual < n.sum() / 2
+    kept = n * _trust(n * unusual if is_sparse else n, mean, variance, usual if is_sparse else None)
+    shares = kept / kept.sum()
+    spread = float(shares @ (variance + (mean - shares @ mean) ** 2))
+    share = float(shares @ unusual)
+    return spread / min(share / _FULL_SHARE, 1) if is_fair and share else spread
+
+
+def _unusual_shares(n: Floats, mean: Floats, variance: Floats) -> tuple[Floats, float | None]:
+    """The share of each CF's rows that differ from the column's usual value, and that value."""
+    is_pure = variance <= (_ROUNDING * mean) ** 2
+    values, groups = np.unique(mean[is_pure], return_inverse=True)
+    tied = np.bincount(groups, n[is_pure], 1)
+    if tied.max() < _LEAST_TIED * n.sum():
+        return np.ones(len(n)), None
+    usual = float(values[tied.argmax()])
+    squares = (mean - usual) ** 2
+    squares[squares <= (_ROUNDING * usual) ** 2] = 0
+    if mean.min() < usual < mean.max():
+        return ((squares > 0) | ~is_pure).astype(np.float64), usual
+    # All on one side, so a CF that mixes both sorts tells the least share that gives its moments.
+    return np.divide(squares, squares + variance, out=np.zeros(len(n)), where=squares > 0), usual
+
+
+def _trust(n: Floats, mean: Floats, variance: Floats, usual: float | None) -> Floats | float:
+    """How much each CF counts: 1, or less if it lies far outside the bulk of these weights."""
+    if not n.any():
+        return 1.0
+    lightest = n[n > 0].min() / n.sum()
+    if lightest > 1.001 / _FEW_ROWS:
+        return 1.0
+    tail = max(_TAIL, 1.001 * lightest)  # One typo in a small table.
+    reach = np.sqrt(3 * variance)
+    low, high = quantiles(mean - reach, n, [tail])[0], -quantiles(-mean - reach, n, [tail])[0]
+    if usual is not None:
+        low, high = min(low, usual), max(high, usual)
+    if high <= low:
+        return 1.0
+    with np.errstate(over="ignore"):
+        outside = np.maximum(low - mean, mean - high) / (high - low)
+    return np.asarray(((_FAR - outside) / (_FAR - _NEAR)).clip(0, 1))

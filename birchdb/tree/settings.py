@@ -1,7 +1,9 @@
 """The options that shape a tree. Importing this loads neither NumPy nor numba."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from numbers import Integral, Real
+from typing import NamedTuple
 
 from birchdb.errors import InvalidValueError
 from birchdb.limits import MAX_FEATURES, MAX_MAGNITUDE
@@ -11,6 +13,14 @@ DISTANCES = ("d0", "d1", "d2", "d3", "d4")
 SCALES = ("none", "standard")
 MAX_PAGE_ENTRIES = 4096
 _MAX_BUDGET = 10**12
+
+
+class Block(NamedTuple):
+    """The coordinates of one column, which are scaled together."""
+
+    coordinates: Sequence[int]
+    kind: str  # "plain", a "number" that may be sparse, or a category's "indicators".
+    weight: float = 1.0
 
 
 @dataclass(frozen=True)
@@ -25,6 +35,8 @@ class TreeSettings:
     scale: str = "none"
     set_aside_outliers: bool = False
     delay_split: bool = False
+    # A coordinate in no block is a passenger. Without any, each is a plain block of its own.
+    blocks: Sequence[Block] = ()
 
     def __post_init__(self) -> None:
         self._require_count("n_features", 1, MAX_FEATURES)
@@ -43,6 +55,16 @@ class TreeSettings:
         for name in ("set_aside_outliers", "delay_split"):
             self._require_choice(name, (True, False))
             object.__setattr__(self, name, bool(getattr(self, name)))
+        blocks = (Block(tuple(places), *rest) for places, *rest in map(tuple, self.blocks))
+        object.__setattr__(self, "blocks", tuple(blocks))
+
+    @property
+    def unscaled_metric(self) -> list[float]:
+        metric = [0.0 if self.blocks else 1.0] * self.n_features
+        for block in self.blocks:
+            for coordinate in block.coordinates:
+                metric[coordinate] = block.weight
+        return metric
 
     def _require_count(self, name: str, least: int, most: int) -> None:
         object.__setattr__(self, name, checked_count(name, getattr(self, name), least, most))

@@ -33,7 +33,7 @@ class TreeState:
         self.forwards = Forwards()
         self.rebuilds = 0
         self.aside = np.empty((0, self.pages.width))  # In the order of their ids.
-        self.measure_by(np.ones(settings.n_features), settings.threshold)
+        self.measure_by(np.array(settings.unscaled_metric), settings.threshold)
 
     def measure_by(self, metric: Floats, threshold: float) -> None:
         self.threshold = threshold

@@ -32,6 +32,8 @@ def describe(tree: OpenTree) -> dict[str, Any]:
             "run": describe_run(access).to_dict() if record.run_id else None,
             "jobs": job_log.recent_jobs(access.tx, access.tree_id, 5),
         }
+        if record.settings:
+            del description["settings"]["blocks"]
         if head := head_of(access):
             shown = ("height", "n_nodes", "n_set_aside", "threshold", "rebuilds", "scale_frozen")
             description |= {name: getattr(head, name) for name in shown}

@@ -127,7 +127,6 @@ def test_no_rows_and_one_row():
     tree.condense(5, rescale=True)
     tree.age(0.5)
     tree.insert([[1.0, 2.0]])
-    tree.freeze_scale()
     assert (tree.n, tree.height, tree.metric.tolist()) == (1, 1, [0, 0])
 
 

@@ -76,7 +76,6 @@ def play(store, seed, steps):
             else:
                 for tree in (memory, paged):
                     tree.retry_outliers()
-                    tree.freeze_scale()
         ids, known = stored.current_ids(ids), memory.current_ids(ids)
         assert ids.tolist() == known.tolist()
         assert stored.faults() == []

@@ -76,6 +76,7 @@ def test_reclustering_waits_for_enough_change_and_relabels(db, database_url):
 
 def test_drift_in_scale_and_fit_is_reported_until_it_is_renewed(db, cli, database_url):
     db.run("t", frame(300).assign(z=1.0), k=3)
+    query(database_url, "UPDATE birchdb_heads SET scale_frozen = 1, version = version + 1")
     tree = db.tree("t")
     steady = tree.maintain(recluster_change=9)
     assert (steady.scale_drift, steady.fit_drift) == ({}, pytest.approx(1, abs=0.05))

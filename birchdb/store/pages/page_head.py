@@ -35,7 +35,7 @@ _SELECT = f"SELECT {', '.join(Head._fields)} FROM birchdb_heads WHERE tree_id = 
 
 
 def empty_head(settings: TreeSettings) -> Head:
-    metric = [1.0] * settings.n_features
+    metric = settings.unscaled_metric
     return Head(0, 0.0, 0, 0, 0, None, 0, 1, 1, 0, settings.threshold, False, metric, None)
 
 

@@ -87,7 +87,7 @@ def _bare_head(
     losses = [] if "threshold" in kept else ["the threshold was lost, and starts again"]
     if "metric" not in kept and settings.scale == "standard":
         head = head._replace(scale_frozen=False, scale_basis=None)
-        losses.append("the scale was lost, and follows the data until the next run")
+        losses.append("the scale was lost, and is taken from the data again")
     return head, losses
 
 
