@@ -39,6 +39,7 @@ __all__ = [
     "StorageError",
     "Tree",
     "connect",
+    "include_name",
 ]
 
 # Loaded on first use, so that `birchdb --help` does not wait for SQLAlchemy or NumPy.
@@ -50,6 +51,11 @@ _HOMES = {
     "Tree": "api.tree",
     "connect": "api.database",
 }
+
+
+def include_name(name: str | None, type_: str, parent_names: Any) -> bool:
+    """For a host's Alembic `context.configure`: has autogenerate pass over birchdb's tables."""
+    return not (type_ == "table" and (name or "").startswith("birchdb_"))
 
 
 def __getattr__(name: str) -> Any:

@@ -9,6 +9,7 @@ from sqlalchemy import make_url
 
 import birchdb
 from birchdb.cli.main import execute
+from tests.pooler import find_pgbouncer
 from tests.postgres_server import PostgresServer, find_binaries
 from tests.tree.stored import open_store
 
@@ -21,17 +22,26 @@ def shared_data():
     return folder
 
 
+def _untested(message):
+    if os.environ.get("CI"):
+        pytest.fail(message)
+    warnings.warn(message, stacklevel=1)
+    pytest.skip(message)
+
+
+@pytest.fixture(scope="session")
+def pgbouncer():
+    if not find_pgbouncer():
+        _untested("POOLERS ARE NOT TESTED: install PgBouncer")
+
+
 @pytest.fixture(scope="session")
 def postgres_server_url():
     if url := os.environ.get("BIRCHDB_TEST_POSTGRES_URL"):
         yield url
         return
     if not find_binaries():
-        message = "POSTGRESQL IS NOT TESTED: install it, or set BIRCHDB_TEST_POSTGRES_URL"
-        if os.environ.get("CI"):
-            pytest.fail(message)
-        warnings.warn(message, stacklevel=1)
-        pytest.skip(message)
+        _untested("POSTGRESQL IS NOT TESTED: install it, or set BIRCHDB_TEST_POSTGRES_URL")
     with PostgresServer() as server:
         yield server.url
 

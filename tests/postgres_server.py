@@ -11,13 +11,17 @@ from pathlib import Path
 
 def find_binaries():
     """The folder that holds initdb, or None."""
-    checkout = Path(__file__).resolve().parents[1]
     found = [
         shutil.which("initdb"),
         *sorted(glob.glob("/usr/lib/postgresql/*/bin/initdb"), reverse=True),
-        *glob.glob(str(checkout / ".postgres/bin/initdb")),
     ]
     return next((Path(path).resolve().parent for path in found if path), None)
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
 
 
 class PostgresServer:
@@ -29,14 +33,12 @@ class PostgresServer:
         self.folder = Path(tempfile.mkdtemp(prefix="birchdb-postgres-"))
         if self._user:
             shutil.chown(self.folder, self._user)
-        with socket.socket() as probe:
-            probe.bind(("127.0.0.1", 0))
-            self.port = probe.getsockname()[1]
+        self.port = free_port()
         login = f"postgres:{password}" if password else "postgres"
         self.url = f"postgresql://{login}@127.0.0.1:{self.port}/postgres"
         self.data = self.folder / "data"
         self._settings = (
-            f"-p {self.port} -c listen_addresses=127.0.0.1 -c unix_socket_directories='' "
+            f"-p {self.port} -c listen_addresses=127.0.0.1 -k {self.folder} "
             f"-c fsync={'on' if durable else 'off'}"
         )
 

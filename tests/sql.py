@@ -13,7 +13,7 @@ def open_plain(url):
     if is_postgres(url):
         import psycopg
 
-        return psycopg.connect(url, autocommit=True)
+        return psycopg.connect(url, autocommit=True, prepare_threshold=None)
     return sqlite3.connect(url, isolation_level=None)
 
 

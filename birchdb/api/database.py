@@ -17,15 +17,20 @@ from birchdb.store.schema import version
 
 
 def connect(
-    database: Target, *, cache_mb: float = 256, lock_timeout: float = DEFAULT_LOCK_TIMEOUT
+    database: Target,
+    *,
+    schema: str | None = None,
+    cache_mb: float = 256,
+    lock_timeout: float = DEFAULT_LOCK_TIMEOUT,
 ) -> Database:
     """Open a SQLite path, a URL or a SQLAlchemy Engine. The first tree creates a missing file.
 
-    `cache_mb` bounds each tree's page cache. Writers wait `lock_timeout` seconds for each other.
+    `schema` is where birchdb's tables live on PostgreSQL. `cache_mb` bounds each tree's page cache.
+    Writers wait `lock_timeout` seconds for each other.
     """
     if not (hasattr(cache_mb, "__float__") and cache_mb > 0):
         raise InvalidValueError(f"cache_mb must be above 0, not {cache_mb}")
-    database_ = Database(Store(database, lock_timeout), cache_mb)
+    database_ = Database(Store(database, lock_timeout, schema), cache_mb)
     try:
         migrate.stored_revision(database_._store)
     except BaseException:

@@ -2,6 +2,7 @@
 
 import inspect
 import logging
+import pickle
 import sys
 from collections.abc import Callable
 from contextlib import suppress
@@ -40,8 +41,18 @@ def subroutine(**options: Any) -> Callable[[Function], Function]:
     return _njit(error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True, **options)
 
 
+def is_cached(function: Any, *arguments: Any) -> bool:
+    """Whether a call of this kernel would need no compiling."""
+    signature = tuple(map(numba.typeof, arguments))
+    return function._cache.load_overload(signature, function.targetctx) is not None
+
+
 class _KernelCache(FunctionCache):
-    """numba's cache, made to notice edits to callees in other files."""
+    """numba's cache, made to notice edits to callees in other files, and writes that failed."""
+
+    def __init__(self, function: Any) -> None:
+        super().__init__(function)
+        self._cache_file: Any = _TaggedFiles(self._cache_file)
 
     def _index_key(self, sig: Any, codegen: Any) -> Any:
         return super()._index_key(sig, codegen), _source_digest(self._py_func.__module__)
@@ -60,6 +71,29 @@ class _KernelCache(FunctionCache):
         # A full disk costs the next process a compilation, and should not fail this one.
         with suppress(OSError):
             super().save_overload(sig, data)
+
+
+class _TaggedFiles:
+    """numba writes its index before the code, and reuses the names of outdated files.
+
+    So the index can point at old code, and each file must itself say what it was compiled from.
+    """
+
+    def __init__(self, files: Any) -> None:
+        self._files = files
+        self.flush = files.flush
+
+    def save(self, key: Any, code: Any) -> None:
+        try:
+            self._files.save(key, ((numba.__version__, key), code))
+        except (EOFError, pickle.UnpicklingError):
+            self.flush()
+
+    def load(self, key: Any) -> Any:
+        with suppress(EOFError, pickle.UnpicklingError):  # A power cut has left it short.
+            if (found := self._files.load(key)) and found[0] == (numba.__version__, key):
+                return found[1]
+        return None
 
 
 class _NoCache(NullCache):

@@ -172,6 +172,18 @@ class OpenTree:
             turn.release()
             raise
 
+    def changing(self, dtype: Any = "f8") -> AbstractContextManager[Writer]:
+        """`writing`, for a change of the summary, by rows of this type."""
+        self.compile_ahead(dtype)
+        return self.writing()
+
+    def compile_ahead(self, dtype: Any = "f8") -> None:
+        """A server may end a transaction that waits for the compiler, and others wait for it."""
+        if self.store.is_postgres:
+            from birchdb.tree.rehearsal import rehearse
+
+            rehearse("f4" if dtype == "f4" else "f8")
+
     @contextmanager
     def commits(self, *, atomic: bool) -> Iterator[Callable[[], AbstractContextManager[Writer]]]:
         """A way to begin each step of a job: as its own transaction, or all within one."""

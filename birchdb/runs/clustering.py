@@ -25,7 +25,7 @@ def draft_run(tree: OpenTree, asked: Asked) -> Draft:
     with tree.reading() as access:
         is_unprepared = summary_of(access).needs_preparing(asked.size(None)["k"] or 1)
     if is_unprepared:
-        with tree.writing() as writer:
+        with tree.changing() as writer:
             summary_of(writer).prepare()
     with tree.reading() as access:
         access.require_rows()

@@ -43,27 +43,32 @@ def upgrade(store: Store) -> None:
             if (before := version.stored(tx)) == latest:
                 return
             if before:  # Every transaction on a tree starts by reading these, in this order.
-                dialect(tx).take_over(["birchdb_trees", version.TABLE])
-            _run_revisions(store, tx)
-            _renew_views(tx)
+                dialect(tx).shut_out(["birchdb_trees", version.TABLE])
+            dialect(tx).create_schema()
+            notes = _run_revisions(store, tx)
+            if before:
+                _renew_views(tx)
+                dialect(tx).hand_over()
     except DeniedError as error:
         if not before:
-            raise
+            advice = "; name a schema that this role may create in, with --schema"
+            raise StorageError(f"{error}{advice * store.is_postgres}") from error
         raise StorageError(
             f"{store.address} has the older format {before}, and this job may not migrate it "
             f"({error}). Nothing was changed; run birchdb upgrade on it once, as its owner"
         ) from error
     if before:
-        logging.getLogger("birchdb").warning(
-            f"migrated {store.address} from format {before} to {latest}"
-        )
+        for note in (f"migrated {store.address} from format {before} to {latest}", *notes):
+            logging.getLogger("birchdb").warning(note)
 
 
-def _run_revisions(store: Store, tx: Transaction) -> None:
+def _run_revisions(store: Store, tx: Transaction) -> list[str]:
+    """Returns what they have to tell the user."""
     from alembic import command
     from alembic.config import Config
 
-    config = Config(attributes={"connection": tx.connection, "schema": dialect(tx).schema()})
+    notes: list[str] = []
+    config = Config(attributes={"connection": tx.connection, "schema": tx.schema, "notes": notes})
     config.set_main_option("script_location", str(version.MIGRATIONS).replace("%", "%%"))
     turn = Turn(command)  # Alembic keeps its context in module globals.
     try:
@@ -72,6 +77,7 @@ def _run_revisions(store: Store, tx: Transaction) -> None:
         command.upgrade(config, "head")
     finally:
         turn.release()
+    return notes
 
 
 def _renew_views(tx: Transaction) -> None:

@@ -8,7 +8,7 @@ from birchdb.summaries.kinds import summary_of
 
 
 def condense(tree: OpenTree, max_entries: int | None, rescale: bool) -> Condensed:
-    with tree.writing() as writer:
+    with tree.changing() as writer:
         summary, before = summary_of(writer), writer.size().n_entries
         settings = writer.record.settings
         if rescale and not (settings and settings.scale == "standard"):

@@ -78,7 +78,7 @@ def _add(tree: OpenTree, plan: Plan | None, layout: Layout, batch: Batch) -> Non
         _explain(layout, batch)
     kept = batch if weights is None else only(batch, weights > 0)
     try:
-        with tree.writing() as writer:
+        with tree.changing(kept.values.dtype) as writer:
             if plan:
                 plan.adopt(writer)
             if len(kept):

@@ -16,7 +16,7 @@ _log = logging.getLogger("birchdb")
 
 def mend(tree: OpenTree) -> None:
     with tree.exclusive(Duty.PUBLISH):
-        with tree.writing() as writer:
+        with tree.changing() as writer:
             summary = summary_of(writer)
             if summary.faults():
                 tree.discard_cache()

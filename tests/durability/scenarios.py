@@ -1,5 +1,6 @@
 """The jobs that get interrupted. Each starts from its own database, and knows its right totals."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -35,6 +36,7 @@ class Job:
     is_labelled: bool = False
     cache_mb: float = 256
     tree: str = TREE
+    disturb: Callable | None = None  # Changes the source again, and returns its rows.
 
     def bound_to(self, db):
         """Each call is on the same handle, with whatever the last call left in its cache."""
@@ -92,7 +94,12 @@ def run(site, db):
 def sync(site, db):
     fill_table(site.url, blobs(200, 1))
     db.run(TREE, table="points", k=3, **SMALL)
-    return Job("ingest", _change_table(site), options={"batch_size": 40})
+
+    def disturb():
+        query(site.url, "UPDATE points SET b = b + 3 WHERE id % 2 = 1")
+        return np.array(query(site.url, "SELECT a, b FROM points"))
+
+    return Job("ingest", _change_table(site), options={"batch_size": 40}, disturb=disturb)
 
 
 def cursor(site, db):
@@ -100,7 +107,12 @@ def cursor(site, db):
     fill_table(site.url, old)
     db.ingest(TREE, table="points", cursor="id", **SMALL)
     fill_table(site.url, new, 103)
-    return Job("ingest", np.vstack([old, new]), options={"batch_size": 40})
+
+    def disturb():
+        fill_table(site.url, blobs(30, 3), 301)
+        return np.vstack([old, new, blobs(30, 3)])
+
+    return Job("ingest", np.vstack([old, new]), options={"batch_size": 40}, disturb=disturb)
 
 
 def rebuild(site, db):

@@ -9,6 +9,7 @@ from pathlib import Path
 from sqlalchemy import make_url
 
 from tests.durability.processes import wait_until
+from tests.pooler import pooler
 from tests.sql import open_plain
 
 _DIFFERENT_EACH_TIME = ("uid", "created_at")
@@ -17,7 +18,7 @@ _DIFFERENT_EACH_TIME = ("uid", "created_at")
 def _dump(connection, tables):
     state = {}
     for table in tables:
-        if table.startswith("birchdb_") and table != "birchdb_jobs":
+        if table.startswith("birchdb_") and table not in ("birchdb_jobs", "birchdb_locks"):
             cursor = connection.execute(f"SELECT * FROM {table}")
             names = [column[0] for column in cursor.description]
             kept = [i for i, name in enumerate(names) if name not in _DIFFERENT_EACH_TIME]
@@ -64,6 +65,7 @@ class SQLiteSite:
 
 class PostgresSite:
     is_postgres = True
+    is_pooled = False
 
     def __init__(self, folder, admin, server_url):
         self.folder = Path(folder)
@@ -118,12 +120,19 @@ class PostgresSite:
 
     def settle(self):
         """The server may still be carrying out a killed client's last statement."""
-        query = "SELECT 1 FROM pg_stat_activity WHERE application_name = %s"
-        wait_until(lambda: not self._admin.execute(query, [self.schema]).fetchall())
+        wait_until(lambda: not self.sessions("state <> 'idle'" if self.is_pooled else "true"))
+
+    def sessions(self, condition):
+        query = f"SELECT 1 FROM pg_stat_activity WHERE application_name = %s AND {condition}"
+        return len(self._admin.execute(query, [self.schema]).fetchall())
+
+    def expire_locks(self):
+        free = "SELECT token FROM birchdb_locks FOR UPDATE SKIP LOCKED"
+        self._admin.execute(f"UPDATE birchdb_locks SET expires_at = now() WHERE token IN ({free})")
 
 
 @contextmanager
-def open_site(folder, server_url=None):
+def open_site(folder, server_url=None, *, pooled=False):
     with ExitStack() as cleanup:
         site = SQLiteSite(folder)
         if server_url:
@@ -133,5 +142,8 @@ def open_site(folder, server_url=None):
             cleanup.callback(
                 admin.execute, f"DROP SCHEMA {site.schema}, {site.schema}_saved CASCADE"
             )
+        if pooled:
+            url = cleanup.enter_context(pooler(server_url, f"SET search_path = {site.schema}"))
+            site.url, site.is_pooled = f"{url}?application_name={site.schema}", True
         site.cleanup = cleanup
         yield site

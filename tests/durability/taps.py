@@ -3,6 +3,7 @@
 import os
 import socket
 import sqlite3
+import threading
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
@@ -33,9 +34,13 @@ class Statement:
         """Break the connection to a server, and raise what the driver then raises."""
         if isinstance(self.driver, sqlite3.Connection):
             self.fail()
-        with socket.socket(fileno=os.dup(self.driver.fileno())) as line, suppress(OSError):
-            line.shutdown(socket.SHUT_RDWR)
+        cut_off(self.driver)
         self.driver.execute("SELECT 1")
+
+
+def cut_off(driver):
+    with socket.socket(fileno=os.dup(driver.fileno())) as line, suppress(OSError):
+        line.shutdown(socket.SHUT_RDWR)
 
 
 class Tap:
@@ -49,6 +54,8 @@ class Tap:
                 given = () if method.__name__ == "rollback" else (text, *arguments)
                 return method(target, *given, **options)
 
+            if threading.current_thread().name == "birchdb-lock":  # It speaks by the clock.
+                return send()
             listener, self.listener = self.listener, None
             if listener is None:
                 return send()

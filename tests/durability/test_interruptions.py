@@ -8,6 +8,7 @@ import pytest
 import birchdb
 from birchdb.handle.open_tree import Writer
 from birchdb.store import marks
+from birchdb.store.db import job_locks
 from birchdb.store.pages.source import StoredPages
 from tests.durability.scenarios import SCENARIOS, SMALL, TREE, blobs
 from tests.durability.sites import open_site
@@ -25,6 +26,30 @@ def test_a_job_survives_kills_and_faults(site, name):
     else:
         trials.kill(draw.choice(trials.commits), delay=0)
         trials.inject(draw.randrange(trials.count), draw.choice(["error", "cut", "interrupt"]))
+
+
+@pytest.fixture(params=["direct", "pooled"])
+def server_site(request, postgres_server_url, tmp_path):
+    if pooled := request.param == "pooled":
+        request.getfixturevalue("pgbouncer")
+    with open_site(tmp_path, postgres_server_url, pooled=pooled) as opened:
+        yield opened
+
+
+@pytest.mark.parametrize("name", ["sync", "cursor"])
+def test_a_job_that_has_lost_its_lock_overwrites_nothing(server_site, name):
+    trials = Trials(server_site, SCENARIOS[name])
+    assert trials.usurp(trials.writes[0] - 1)
+    trials.usurp(random.Random(name).choice(trials.under_lock))
+    assert trials.kill(trials.commits[0])
+
+
+def test_a_commit_without_its_fence_is_caught(postgres_server_url, tmp_path, monkeypatch):
+    with open_site(tmp_path, postgres_server_url) as site:
+        monkeypatch.setattr(job_locks, "fence", lambda backend, tx: None)
+        trials = Trials(site, SCENARIOS["sync"])
+        with pytest.raises(AssertionError):
+            trials.usurp(trials.writes[0] - 1)
 
 
 def test_a_dropped_dirty_flag_is_caught(tmp_path, monkeypatch):

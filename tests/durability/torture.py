@@ -18,7 +18,8 @@ from tests.postgres_server import PostgresServer
 
 
 class Torture:
-    def __init__(self, server_url, options):
+    def __init__(self, server_url, is_pooled, options):
+        self.is_pooled = is_pooled
         self.server_url = server_url
         self.options = options
         self.random = random.Random(options.seed)
@@ -26,7 +27,10 @@ class Torture:
 
     @contextmanager
     def site(self):
-        with tempfile.TemporaryDirectory() as folder, open_site(folder, self.server_url) as site:
+        with (
+            tempfile.TemporaryDirectory() as folder,
+            open_site(folder, self.server_url, pooled=self.is_pooled) as site,
+        ):
             yield site
 
     def attempt(self, trial, *arguments):
@@ -49,13 +53,21 @@ class Torture:
 
     def faults(self, trials):
         kinds = ["error", "interrupt"] + ["cut"] * trials.site.is_postgres
+        everywhere = [kind for kind in kinds if kind in self.options.kinds]
         plan = [
-            *itertools.product(range(trials.count), [k for k in kinds if k in self.options.kinds]),
-            *itertools.product(trials.commits, ["lost answer"]),
+            *itertools.product(self.thinned(range(trials.count)), everywhere),
+            *itertools.product(trials.commits, {"lost answer"} & set(self.options.kinds)),
         ]
         for position, fault in plan:
             self.attempt(trials.inject, position, fault)
         return Counter(fault for _, fault in plan)
+
+    def locks(self, trials):
+        outcomes = [self.attempt(trials.usurp, each) for each in self.thinned(trials.under_lock)]
+        return {"lapsed locks": len(outcomes), "of which stopped the job": sum(outcomes)}
+
+    def thinned(self, positions):
+        return positions[self.random.randrange(self.options.every) :: self.options.every]
 
     def interrupt_every_job(self, part):
         for name in self.options.scenarios:
@@ -78,7 +90,7 @@ class Torture:
         for part in self.options.parts:
             if part == "rivals":
                 self.rivals()
-            else:
+            elif part != "locks" or self.server_url:
                 self.interrupt_every_job(getattr(self, part))
         return self.totals
 
@@ -89,10 +101,11 @@ def main():
     def some_of(flag, *choices):
         parser.add_argument(flag, nargs="+", choices=choices, default=choices)
 
-    some_of("--databases", "sqlite", "postgres")
-    some_of("--parts", "kills", "faults", "rivals")
+    some_of("--databases", "sqlite", "postgres", "pooler")
+    some_of("--parts", "kills", "faults", "locks", "rivals")
     some_of("--scenarios", *SCENARIOS)
-    some_of("--kinds", "error", "interrupt", "cut")
+    some_of("--kinds", "error", "interrupt", "cut", "lost answer")
+    parser.add_argument("--every", type=int, default=1, help="try only every Nth statement")
     parser.add_argument("--kills", type=int, default=500, help="on each database")
     parser.add_argument("--rounds", type=int, default=200, help="commits by the slowest rival")
     parser.add_argument("--races", type=int, default=10, help="races to create a database")
@@ -102,8 +115,10 @@ def main():
     for database in options.databases:
         print(f"{database}, seed {options.seed}", flush=True)
         with ExitStack() as stack:
-            server = database == "postgres" and stack.enter_context(PostgresServer(durable=True))
-            totals = Torture(server.url if server else None, options).perform()
+            server = database != "sqlite" and stack.enter_context(PostgresServer(durable=True))
+            totals = Torture(
+                server.url if server else None, database == "pooler", options
+            ).perform()
         failures += totals["FAILURES"]
         print(f"{database}: {dict(totals)}, {totals['FAILURES']} failed", flush=True)
     sys.exit(1 if failures else 0)

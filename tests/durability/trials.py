@@ -8,13 +8,14 @@ import logging
 import os
 import signal
 import time
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 import numpy as np
 
 import birchdb
-from tests.durability.processes import Child
-from tests.durability.taps import tapped
+from birchdb.store.db import job_locks
+from tests.durability.processes import Child, wait_until
+from tests.durability.taps import cut_off, tapped
 from tests.sql import query
 
 _COMMITTED, _REACHED = b"c", b"r"
@@ -39,6 +40,8 @@ class Trials:
         site.save()
         site.restore()
         self.states, self.commits, self.count = [site.state()], [], 0
+        self.under_lock = []  # The statements that are sent while the job holds a lock.
+        self.writes = []  # Those of them that begin a write.
         with self._handle() as (tap, db, perform):
             tap.listener = self._record
             perform()
@@ -46,6 +49,9 @@ class Trials:
             self._require_finished(db)
 
     def _record(self, statement):
+        if job_locks._of_this_job.get():
+            self.under_lock.append(self.count)
+            self.writes += [self.count] * statement.text.startswith("BEGIN ISOLATION LEVEL READ")
         answer = statement.send()
         if statement.is_commit:
             self.commits.append(self.count)
@@ -67,8 +73,8 @@ class Trials:
         differing = [name for name in state | wanted[0] if state.get(name) != wanted[0].get(name)]
         assert state in wanted, f"{differing} are not as of commit {commits}"
 
-    def _require_finished(self, db):
-        rows, tree = self.job.rows, self.job.tree
+    def _require_finished(self, db, rows=None):
+        rows, tree = self.job.rows if rows is None else rows, self.job.tree
         require_totals(db.tree(tree), rows)
         if self.job.is_labelled:
             totals = f"""SELECT count(cluster_id), (SELECT sum(n) FROM {tree}_clusters),
@@ -115,6 +121,39 @@ class Trials:
         with self._handle() as (tap, _, perform):
             tap.listener = listener
             perform()
+
+    def usurp(self, position):
+        """The lock's connection is cut, the source changes, and a rival does the same job.
+
+        The first job then goes on with its older picture. Returns whether it was stopped.
+        """
+        self.site.restore()
+        positions, rivals, rows, was_stopped = iter(range(1_000_000)), [], [], True
+
+        def listener(statement):
+            if next(positions) == position:
+                for lock in job_locks._of_this_job.get():
+                    cut_off(lock._lease.tx.driver)
+                if self.site.is_pooled:  # There the cut shows only in renewals that fail to come.
+                    self.site.expire_locks()
+                rows.extend([self.job.disturb()] if self.job.disturb else [])
+                rivals.append(rival := Child(self._rival))
+                is_blocked = "wait_event_type = 'Lock'"
+                wait_until(lambda: rival.has_ended() or self.site.sessions(is_blocked))
+            return statement.send()
+
+        with self._handle() as (tap, db, perform), _quiet():
+            tap.listener = listener
+            with suppress(birchdb.ConflictError):
+                was_stopped = not getattr(perform(), "ok", True)
+            tap.listener = None
+            rivals[0].result()
+            self._require_finished(db, *rows)
+        return was_stopped
+
+    def _rival(self):
+        with birchdb.connect(self.site.url, cache_mb=self.job.cache_mb) as db:
+            assert getattr(self.job.bound_to(db)(), "ok", True)
 
     def inject(self, position, fault):
         """`fault` is "error", "cut", "interrupt", or for a commit, "lost answer"."""

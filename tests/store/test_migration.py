@@ -2,11 +2,10 @@
 
 import ast
 import os
-import uuid
 from contextlib import closing, contextmanager, nullcontext
 
 import pytest
-from sqlalchemy import inspect, make_url
+from sqlalchemy import inspect
 
 import birchdb
 from birchdb.store.db.connection import Store
@@ -163,26 +162,19 @@ def test_a_read_only_file_says_what_to_run_before_anything_is_decoded(tmp_path, 
     assert format_of(url) == "0001"
 
 
-def test_only_the_owner_migrates_and_owns_what_is_added(postgres_url, tmp_path, trial):
+def test_only_the_owner_migrates_and_owns_what_is_added(postgres_url, new_role, tmp_path, trial):
     schema = scalar(postgres_url, "SELECT current_schema()")
-    owner, writer = (f"{word}_{uuid.uuid4().hex}" for word in ("owner", "writer"))
-    as_owner, as_writer = (
-        make_url(postgres_url).set(username=role, password="secret").render_as_string(False)
-        for role in (owner, writer)
-    )
+    (owner, as_owner), (writer, as_writer) = new_role(), new_role()
     released.add_reader(postgres_url)
-    for role in (owner, writer):
-        query(postgres_url, f"CREATE ROLE {role} LOGIN PASSWORD 'secret'")
-        query(postgres_url, f"GRANT ALL ON SCHEMA {schema} TO {role}")
-    try:
-        released.load(as_owner, tmp_path)
-        query(as_owner, f"GRANT ALL ON ALL TABLES IN SCHEMA {schema} TO {writer}")
-        require_refusal(command("run", as_writer, "keyed"), "0001", "birchdb upgrade", "owner")
-        assert command("upgrade", postgres_url).code == 0
-        owners = f"SELECT DISTINCT tableowner::text FROM pg_tables WHERE schemaname = '{schema}'"
-        assert query(postgres_url, owners) == [(owner,)]
-    finally:
-        query(postgres_url, f"DROP OWNED BY {owner}, {writer}", f"DROP ROLE {owner}, {writer}")
+    released.load(as_owner, tmp_path)
+    query(
+        as_owner, f"GRANT ALL ON ALL TABLES IN SCHEMA {schema} TO {writer}", "DROP VIEW wide_runs"
+    )
+    require_refusal(command("run", as_writer, "keyed"), "0001", "birchdb upgrade", "owner")
+    assert command("upgrade", postgres_url).code == 0
+    owners = f"""SELECT DISTINCT relowner::regrole::text FROM pg_class
+        WHERE relnamespace = '{schema}'::regnamespace"""
+    assert query(postgres_url, owners) == [(owner,)]
 
 
 def test_what_users_have_put_on_views_or_in_their_place_lasts(old_url, trial, caplog):

@@ -17,7 +17,6 @@ _MOST_IDLE = 4
 class Purpose(Enum):
     READ = "read"
     WRITE = "write"
-    HOLD = "hold"  # A transaction that is only there to own a lock.
     NO_TRANSACTION = "no transaction"
 
 

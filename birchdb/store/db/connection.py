@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from enum import IntEnum
 from typing import NoReturn
 
@@ -18,9 +18,11 @@ from birchdb.errors import (
     NotFoundError,
     StorageError,
 )
-from birchdb.store.db.addresses import parse_address, public_address
+from birchdb.store.db import job_locks
+from birchdb.store.db.addresses import parse_address, public_address, with_schema
 from birchdb.store.db.backend import Backend, Lease, Purpose, first_line
 from birchdb.store.db.lock_file import Turn
+from birchdb.store.db.postgres_backend import PostgresBackend
 from birchdb.store.db.sqlite_backend import OwnSQLiteBackend, SQLiteBackend
 from birchdb.store.db.transaction import Transaction
 
@@ -40,16 +42,14 @@ class Duty(IntEnum):
     PUBLISH = 2
 
 
-def _backend_for(target: URL | Engine, address: str, is_postgres: bool) -> Backend:
+def _backend_for(target: URL | Engine, url: URL, address: str) -> Backend:
     if isinstance(target, Engine) and target.driver not in ("pysqlite", "psycopg"):
         raise InvalidValueError(
             f"birchdb cannot use an Engine on {target.driver}; make it with a sqlite:// or "
             "postgresql+psycopg:// URL, or pass the URL itself"
         )
-    if is_postgres:
-        from birchdb.store.db.postgres_backend import PostgresBackend
-
-        return PostgresBackend(target, address)
+    if url.get_backend_name() == "postgresql":
+        return PostgresBackend(target, address, url.normalized_query.get("schema", [None])[-1])
     if isinstance(target, Engine):
         return SQLiteBackend(target, address)
     return OwnSQLiteBackend(target.database, address)
@@ -58,15 +58,18 @@ def _backend_for(target: URL | Engine, address: str, is_postgres: bool) -> Backe
 class Store:
     """A database. Nothing is opened or created until the first transaction."""
 
-    def __init__(self, target: Target, lock_timeout: float = DEFAULT_LOCK_TIMEOUT) -> None:
+    def __init__(
+        self, target: Target, lock_timeout: float = DEFAULT_LOCK_TIMEOUT, schema: str | None = None
+    ) -> None:
         if not (hasattr(lock_timeout, "__float__") and lock_timeout >= 0):
             raise InvalidValueError(f"lock_timeout must be 0 or more seconds, not {lock_timeout}")
         self.lock_timeout = min(lock_timeout, _LONGEST_WAIT_SECONDS)
         target = target if isinstance(target, Engine) else parse_address(target)
-        url = target.url if isinstance(target, Engine) else target
+        url = with_schema(target.url if isinstance(target, Engine) else target, schema)
+        self._url, self._schema = url, schema
         self.is_postgres = url.get_backend_name() == "postgresql"
         self.address = public_address(url)
-        self._backend = backend = _backend_for(target, self.address, self.is_postgres)
+        self._backend = backend = _backend_for(target, url, self.address)
         self._has_one_connection = isinstance(backend, SQLiteBackend) and backend.has_one_connection
         self._is_known_writable = False
         if backend.is_borrowed and not self.is_postgres:
@@ -81,6 +84,14 @@ class Store:
 
     def exists(self) -> bool:
         return self.path is None or os.path.exists(self.path)
+
+    def another(self, target: Target) -> "Store":
+        """A second database for the same job. If it is this one again, so is its schema."""
+        url = target.url if isinstance(target, Engine) else parse_address(target)
+        is_same = public_address(url) == public_address(
+            self._url.difference_update_query(["schema"])
+        )
+        return Store(target, self.lock_timeout, self._schema if is_same else None)
 
     def is_one_file_with(self, other: "Store") -> bool:
         """Then a reader of the one could block a commit of the other."""
@@ -107,15 +118,18 @@ class Store:
 
     @contextmanager
     def exclusive(self, tree_id: int, duty: Duty) -> Iterator[None]:
-        """Wait until no other job has this duty on the tree. A killed holder lets go at once."""
-        number = tree_id * (len(Duty) + 1) + duty
-        if self.is_postgres:
-            with self._transaction(Purpose.HOLD, self.lock_timeout) as tx:
-                space = "'birchdb_trees'::regclass::oid::int"
-                tx.sql(f"SELECT pg_advisory_xact_lock({space}, {number})")
+        """Wait until no other job has this duty on the tree. A killed holder lets go."""
+        if isinstance(self._backend, PostgresBackend):
+            lock = job_locks.JobLock(self._backend, tree_id, duty, self.lock_timeout)
+            with ExitStack() as holding:
+                try:
+                    if not holding.enter_context(lock.held()):
+                        raise self.lock_timeout_error()
+                except self._backend.errors as error:
+                    self._explain(error)
                 yield
             return
-        turn = self._turn(number)
+        turn = self._turn(tree_id * (len(Duty) + 1) + duty)
         try:
             self._wait_for(turn, self.lock_timeout)
             yield
@@ -148,6 +162,7 @@ class Store:
             backend.begin(tx, purpose, timeout)
             yield tx
             if purpose is Purpose.WRITE:
+                job_locks.fence(backend, tx)
                 backend.commit(tx, timeout)
             else:
                 backend.require_unchanged(tx)
@@ -205,8 +220,10 @@ class Store:
         said = first_line(error)
         if code == "55P03" or code.startswith("SQLITE_BUSY"):
             return self.lock_timeout_error()
-        if code in ("42501", "25006") or code.startswith("SQLITE_READONLY"):
+        if code in ("42501", "25006", "3F000") or code.startswith("SQLITE_READONLY"):
             return DeniedError(f"{address}: {said}")
+        if "unsupported startup parameter" in said:
+            return StorageError(f"{address}: {said}. A pooler takes no options=; see --schema")
         if code == "SQLITE_NOTADB":
             return StorageError(f"{address} is not a SQLite database")
         if code.startswith("SQLITE_CORRUPT"):

@@ -3,6 +3,7 @@
 import sqlite3
 from collections.abc import Sequence
 
+from birchdb.store.db import grants
 from birchdb.store.db.transaction import Transaction, quote
 
 _LOCK_SPACE = 0x62697263  # "birc"
@@ -30,35 +31,35 @@ class Postgres:
     def __init__(self, tx: Transaction) -> None:
         self._tx = tx
 
-    def schema(self) -> str:
-        return str(self._tx.scalar("SELECT current_schema()::text"))
+    def create_schema(self) -> None:
+        """Asked first, since IF NOT EXISTS needs the right to create one."""
+        found = "SELECT 1 FROM pg_namespace WHERE nspname = ?"
+        if (name := self._tx.schema) and not self._tx.scalar(found, [name]):
+            self._tx.sql(f"CREATE SCHEMA {quote(name)}")
 
     def describe(self, name: str) -> str | None:
         """Text that holds a view's signature; None if our schema has nothing of this name."""
         # Not to_regclass: its cache can miss a table made while this transaction waited.
         query = """SELECT coalesce(obj_description(c.oid, 'pg_class'), '')
             FROM pg_class c JOIN pg_namespace s ON s.oid = c.relnamespace
-            WHERE c.relname = ? AND s.nspname = current_schema()"""
-        return self._tx.scalar(query, [name])
+            WHERE c.relname = ? AND s.nspname = ?"""
+        return self._tx.scalar(query, [name, self._tx.schema])
 
     def lock(self, name: str) -> None:
         """A named lock, until the transaction ends."""
-        key = "hashtext(concat(current_schema(), ' ', ?::text))"
-        self._tx.sql(f"SELECT pg_advisory_xact_lock({_LOCK_SPACE}, {key})", [name])
+        query = f"SELECT pg_advisory_xact_lock({_LOCK_SPACE}, hashtext(?))"
+        self._tx.sql(query, [f"{self._tx.schema} {name}"])
 
-    def take_over(self, tables: Sequence[str]) -> None:
-        """Shut others out, and act as the tables' owner, who must own what is added too."""
-        owner = "SELECT pg_get_userbyid(relowner) FROM pg_class WHERE oid = ?::text::regclass"
-        role = self._tx.scalar(owner, tables[:1])
-        path = "concat(quote_ident(current_schema()), ',', current_setting('search_path'))"
-        self._tx.sql(f"SELECT set_config('search_path', {path}, true)")  # It may say "$user".
-        self._tx.sql(f"SET LOCAL ROLE {quote(role)}")
+    def shut_out(self, tables: Sequence[str]) -> None:
         self._tx.sql(f"LOCK TABLE {', '.join(tables)}")
+
+    def hand_over(self) -> None:
+        grants.hand_over(self._tx)
 
     def define_view(self, name: str, query: str, signature: str) -> None:
         """Replacing a view keeps its grants and dependents, but its options only if repeated."""
         kept = "SELECT array_to_string(reloptions, ', ') FROM pg_class WHERE oid = to_regclass(?)"
-        options = self._tx.scalar(kept, [f"{quote(self.schema())}.{quote(name)}"])
+        options = self._tx.scalar(kept, [f"{quote(self._tx.schema or '')}.{quote(name)}"])
         view = quote(name) + (f" WITH ({options})" if options else "")
         self._tx.sql(f"CREATE OR REPLACE VIEW {view} AS {query}")
         if self.describe(name) == "":
@@ -96,9 +97,6 @@ class SQLite:
     def __init__(self, tx: Transaction) -> None:
         self._tx = tx
 
-    def schema(self) -> str:
-        return "main"
-
     def describe(self, name: str) -> str | None:
         query = "SELECT coalesce(sql, '') FROM sqlite_master WHERE name = ? COLLATE NOCASE"
         return self._tx.scalar(query, [name])
@@ -125,7 +123,8 @@ class SQLite:
     def _needless(self, *_: object) -> None:
         """There is one writer, no roles, and a planner that does without statistics."""
 
-    lock = take_over = avoid = ignore_statistics = analyze = _needless
+    create_schema = lock = shut_out = hand_over = _needless
+    avoid = ignore_statistics = analyze = _needless
 
 
 def dialect(tx: Transaction) -> Postgres | SQLite:

@@ -1,7 +1,7 @@
 """Each database's own upkeep, kept to birchdb's tables."""
 
 from birchdb.store.db.connection import Store
-from birchdb.store.db.transaction import Transaction, quote
+from birchdb.store.db.transaction import Transaction
 
 
 def tidy(store: Store) -> None:
@@ -11,9 +11,9 @@ def tidy(store: Store) -> None:
 
 
 def _for_postgres(tx: Transaction) -> list[str]:
-    query = """SELECT relname::text FROM pg_class
-        WHERE relkind = 'r' AND starts_with(relname, 'birchdb_') AND pg_table_is_visible(oid)"""
-    names = ", ".join(quote(row[0]) for row in tx.sql(query))
+    query = """SELECT format('%I.%I', schemaname, tablename) FROM pg_tables
+        WHERE schemaname = ? AND starts_with(tablename, 'birchdb_')"""
+    names = ", ".join(row[0] for row in tx.sql(query, [tx.schema]))
     return [f"VACUUM (ANALYZE, SKIP_LOCKED, TRUNCATE false) {names}"] if names else []
 
 

@@ -1,17 +1,24 @@
-"""Transactions on PostgreSQL, and finding out what became of a commit that got no answer."""
+"""Transactions on PostgreSQL, and finding out what became of a commit that got no answer.
+
+Behind a pooler each transaction may get another session, so there each brings its own settings
+and prepares no statement. Only a connection that is known to be direct does either just once.
+"""
 
 import os
 import select
 import time
 import weakref
 from contextlib import suppress
+from typing import Any
 
 from sqlalchemy import URL, Engine, NullPool, SingletonThreadPool, StaticPool, create_engine
 
 from birchdb.errors import InvalidValueError, StorageError, import_extra
+from birchdb.store.db import grants
+from birchdb.store.db.addresses import libpq_parameters
 from birchdb.store.db.backend import Backend, Lease, Purpose, backends, first_line
 from birchdb.store.db.json_values import ENGINE_OPTIONS
-from birchdb.store.db.transaction import Transaction
+from birchdb.store.db.transaction import Transaction, quote
 
 # With these, a server that has vanished is noticed within a minute.
 _CONNECTION_DEFAULTS = {
@@ -21,12 +28,31 @@ _CONNECTION_DEFAULTS = {
     "keepalives_count": 3,
     "client_encoding": "utf8",
 }
-_BEGIN = {
-    Purpose.READ: "BEGIN ISOLATION LEVEL REPEATABLE READ; {wait}",
-    Purpose.WRITE: "BEGIN ISOLATION LEVEL READ COMMITTED; {wait}",
-    Purpose.HOLD: "BEGIN ISOLATION LEVEL READ COMMITTED; {wait}; "
-    "SET LOCAL idle_in_transaction_session_timeout = 0",
+_OLDEST_SERVER = 14
+_SETTINGS = {
+    # Keys are compared as text, so their spelling must not follow the role's taste.
+    "TimeZone": "UTC",
+    "DateStyle": "ISO",
+    "IntervalStyle": "postgres",
+    "extra_float_digits": "1",
+    "bytea_output": "hex",
+    "standard_conforming_strings": "on",
+    "synchronize_seqscans": "off",  # Rows without a key are known by their order.
+    "cursor_tuple_fraction": "1",
+    "jit": "off",  # Compiling a plan takes longer than any of birchdb's queries gains by it.
+    # A job's length follows from its rows, and only lock_timeout limits its waiting.
+    "statement_timeout": "0",
+    "idle_in_transaction_session_timeout": "0",
+    "idle_session_timeout": "0",
 }
+_SETTINGS_FROM_17 = {"transaction_timeout": "0"}
+# The first schema of the path. But one that is there only as "$user" does not hide the next.
+_HOME = """SELECT current_schemas(false)::text[], coalesce(?::text, (
+        SELECT s.nspname::text FROM pg_class c JOIN pg_namespace s ON s.oid = c.relnamespace
+        WHERE c.oid = to_regclass('birchdb_version') AND has_table_privilege(c.oid, 'SELECT')
+            AND current_schema() = current_user
+            AND strpos(current_setting('search_path'), '$user') > 0
+    ), current_schema()::text)"""
 # A restart or a crash changes this, and may hand out again the id of a lost transaction.
 _SERVER_LIFE = """SELECT concat(extract(epoch FROM pg_postmaster_start_time()), ' ',
     extract(epoch FROM pg_stat_get_bgwriter_stat_reset_time()))"""
@@ -37,12 +63,13 @@ _connected: weakref.WeakSet[Transaction] = weakref.WeakSet()
 
 
 class PostgresBackend(Backend):
-    def __init__(self, target: URL | Engine, address: str) -> None:
+    def __init__(self, target: URL | Engine, address: str, schema: str | None) -> None:
+        self._schema = schema
+        self._settings: list[str] = []  # Known after the first connection.
         if isinstance(target, Engine):
             if (target.get_execution_options().get("schema_translate_map") or {}).get(None):
                 raise InvalidValueError(
-                    "birchdb does not follow schema_translate_map; choose the schema in the URL, "
-                    "with ?options=-csearch_path=NAME"
+                    "birchdb does not follow schema_translate_map; pass schema=NAME to connect"
                 )
             if isinstance(target.pool, StaticPool | SingletonThreadPool):
                 raise InvalidValueError(
@@ -51,8 +78,13 @@ class PostgresBackend(Backend):
             super().__init__(target, address, is_borrowed=True)
             return
         import_extra("psycopg", "postgres")
-        defaults = {k: v for k, v in _CONNECTION_DEFAULTS.items() if k not in target.query}
-        engine = create_engine(target, poolclass=NullPool, connect_args=defaults, **ENGINE_OPTIONS)
+        engine = create_engine(
+            "postgresql+psycopg://",
+            poolclass=NullPool,
+            connect_args=_CONNECTION_DEFAULTS | libpq_parameters(target),
+            use_native_hstore=False,
+            **ENGINE_OPTIONS,
+        )
         super().__init__(engine, address, is_borrowed=False)
 
     def begin(self, tx: Transaction, purpose: Purpose, timeout: float) -> None:
@@ -61,15 +93,36 @@ class PostgresBackend(Backend):
         facts = tx.connection.info
         if purpose is Purpose.WRITE and "birchdb_server_life" not in facts:
             facts["birchdb_server_life"] = tx.scalar(_SERVER_LIFE)
-        # Compiling a plan takes longer than any of birchdb's queries gains by it.
-        wait = f"SET LOCAL lock_timeout = {max(int(timeout * 1000), 1)}; SET LOCAL jit = off"
-        tx.new_cursor().execute(_BEGIN[purpose].format(wait=wait), prepare=False)
+        if purpose is Purpose.READ:
+            _last_rows(tx, self._beginning(tx, "REPEATABLE READ", timeout))
+            return
+        begin = self._beginning(tx, "READ COMMITTED", timeout)
+        ((facts["birchdb_creations"],),) = _last_rows(tx, f"{begin}; SELECT {grants.CREATIONS}")
+
+    def commit_at_once(self, tx: Transaction, statements: str, timeout: float) -> list[Any]:
+        """A transaction in one exchange, which a crash may undo. Returns its last query's rows."""
+        begin = self._beginning(tx, "READ COMMITTED", timeout)
+        return _last_rows(tx, f"{begin}; SET LOCAL synchronous_commit = off; {statements}; COMMIT")
+
+    def is_direct(self, tx: Transaction) -> bool:
+        return bool(tx.connection.info["birchdb_is_direct"])
+
+    def _beginning(self, tx: Transaction, isolation: str, timeout: float) -> str:
+        settings = [f"SET LOCAL lock_timeout = {max(int(timeout * 1000), 1)}"]
+        if self.is_borrowed or not self.is_direct(tx):
+            settings += [f"SET LOCAL {setting}" for setting in self._settings]
+        return "; ".join([f"BEGIN ISOLATION LEVEL {isolation}", *settings])
 
     def commit(self, tx: Transaction, timeout: float) -> None:
         facts = tx.connection.info
         tx.close_cursors()
         # This also fails if an error has aborted the transaction, which COMMIT would not.
-        transaction = tx.with_deferred("SELECT pg_current_xact_id()::text")
+        transaction, may_have_created = tx.with_deferred(
+            f"SELECT pg_current_xact_id()::text, {grants.MAY_HAVE_CREATED}",
+            facts["birchdb_creations"],
+        )
+        if may_have_created:
+            grants.make_private(tx)
         try:
             tx.new_cursor().execute("COMMIT", prepare=False)
         except self.errors as error:
@@ -84,7 +137,12 @@ class PostgresBackend(Backend):
                 raise self.uncertain_commit(error) from error
 
     def run_alone(self, tx: Transaction, statement: str, timeout: float) -> None:
-        tx.sql(statement)
+        try:
+            tx.sql(statement)
+        except self.errors as error:
+            # Behind a pooler it cannot shed statement_timeout. Autovacuum will do the same work.
+            if getattr(error, "sqlstate", None) != "57014":
+                raise
 
     def require_unchanged(self, tx: Transaction) -> None:
         """REPEATABLE READ sees to it."""
@@ -111,15 +169,46 @@ class PostgresBackend(Backend):
         while True:
             connection = self.engine.connect()
             tx = Transaction(connection, self.address)
-            was_used = "birchdb_was_used" in connection.info
+            was_used = "birchdb_is_direct" in connection.info
             if not was_used or self._is_fresh(tx):
                 break
             self._disconnect(tx)  # It died in a borrowed Engine's pool.
-        connection.info["birchdb_was_used"] = True
         _connected.add(tx)
         # SQLAlchemy undoes this when the connection returns to a borrowed Engine.
         connection.execution_options(isolation_level="AUTOCOMMIT").begin()
+        try:
+            self._settle_in(tx)
+        except BaseException:
+            self._disconnect(tx)
+            raise
         return tx
+
+    def _settle_in(self, tx: Transaction) -> None:
+        facts, driver = tx.connection.info, tx.driver
+        if "birchdb_is_direct" not in facts:
+            # A pooler makes up the process id that it gives a client.
+            ((process,),) = _last_rows(tx, "SELECT pg_backend_pid()")
+            facts["birchdb_is_direct"] = process == driver.info.backend_pid
+        if not self.is_direct(tx):  # For good: a borrowed connection's own would fail there too.
+            driver.prepare_threshold = None
+        self._settings = self._settings or self._choose_settings(tx)
+        tx.schema = self._schema
+        if self.is_direct(tx) and not self.is_borrowed:
+            _last_rows(tx, "; ".join(f"SET {setting}" for setting in self._settings))
+
+    def _choose_settings(self, tx: Transaction) -> list[str]:
+        if (server := tx.driver.info.server_version // 10_000) < _OLDEST_SERVER:
+            raise StorageError(
+                f"{self.address} is PostgreSQL {server}; birchdb needs {_OLDEST_SERVER} or newer"
+            )
+        path, schema = tx.sql(_HOME, [self._schema]).fetchone()
+        usable = "SELECT has_schema_privilege(oid, 'USAGE') FROM pg_namespace WHERE nspname = ?"
+        if self._schema and tx.scalar(usable, [schema]) is False:  # The path would pass over it.
+            raise StorageError(f"{self.address}: permission denied for schema {schema}")
+        self._schema = schema
+        search = ", ".join(map(quote, dict.fromkeys([schema] * bool(schema) + path))) or "''"
+        wanted = _SETTINGS | (_SETTINGS_FROM_17 if server >= 17 else {})
+        return [f"search_path = {search}", *(f"{name} = '{wanted[name]}'" for name in wanted)]
 
     def _is_fresh(self, tx: Transaction) -> bool:
         """A server has nothing to tell an idle connection, except that it is closing it."""
@@ -130,11 +219,22 @@ class PostgresBackend(Backend):
     def _roll_back(self, tx: Transaction) -> None:
         tx.deferred.clear()
         tx.hints.clear()
+        tx.granted_on_purpose.clear()
         try:
             if tx.driver.pgconn.transaction_status != _IDLE:
                 tx.driver.rollback()
         finally:
             tx.close_cursors()
+
+
+def _last_rows(tx: Transaction, script: str) -> list[Any]:
+    """Send several statements in one exchange, and return the last query's rows."""
+    cursor = tx.new_cursor().execute(script, prepare=False)
+    rows: list[Any] = []
+    while True:
+        rows = cursor.fetchall() if cursor.rownumber is not None else rows
+        if not cursor.nextset():
+            return rows
 
 
 def _leave_parents_connections() -> None:

@@ -32,6 +32,7 @@ _PRAGMAS = (
 )
 # After any other failure of a commit, its last frame may be in the log or not.
 _NOT_COMMITTED = ("SQLITE_BUSY", "SQLITE_FULL", "SQLITE_IOERR_WRITE", "SQLITE_ERROR")
+_OLDEST = (3, 35)  # The first with RETURNING.
 _PAGE_BYTES = 32_768  # Wide entries are written three times as fast as in pages of 4,096.
 _FORK_WAIT_SECONDS = 2.0
 
@@ -113,6 +114,11 @@ class SQLiteBackend(Backend):
     """On a borrowed Engine. `OwnSQLiteBackend` opens a file itself."""
 
     def __init__(self, engine: Engine, address: str, *, is_borrowed: bool = True) -> None:
+        if sqlite3.sqlite_version_info < _OLDEST:
+            raise StorageError(
+                f"birchdb needs SQLite {_OLDEST[0]}.{_OLDEST[1]} or newer, and this Python has "
+                f"{'.'.join(map(str, sqlite3.sqlite_version_info))}; use a newer Python build"
+            )
         super().__init__(engine, address, is_borrowed=is_borrowed)
         self.has_one_connection = isinstance(engine.pool, StaticPool | SingletonThreadPool)
         self.is_stranded = False

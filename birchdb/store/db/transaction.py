@@ -67,6 +67,8 @@ class Transaction:
         self.driver = driver
         self.is_postgres = connection.dialect.name == "postgresql"
         self.address = address
+        self.schema: str | None = "main"  # Where birchdb's tables live, if there is such a place.
+        self.granted_on_purpose: set[str] = set()  # New relations that need not be made private.
         self._cursors: list[Callable[[], Any]] = []
         self.deferred: dict[str, tuple[str, Sequence[Any]]] = {}  # By table.
         # What the last statement told besides its answer. Any other may make it untrue.
@@ -117,11 +119,12 @@ class Transaction:
             self._catch_up()
         self.deferred[table] = write, parameters
 
-    def with_deferred(self, query: str) -> Any:
-        """Send the deferred writes with a query that reads no table, and return its value."""
+    def with_deferred(self, query: str, *parameters: Any) -> Any:
+        """Send the deferred writes with a query that reads no table, and return its row."""
         writes, self.deferred = self.deferred.values(), {}
         statement = _combined(tuple(write for write, _ in writes), query)
-        return self.scalar(statement, [value for _, values in writes for value in values])
+        bound = [value for _, values in writes for value in values]
+        return self.sql(statement, [*bound, *parameters]).fetchone()
 
     def _catch_up(self) -> None:
         self.hints.clear()

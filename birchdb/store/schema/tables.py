@@ -76,6 +76,17 @@ jobs = Table(
     sqlite_autoincrement=True,
 )
 
+# Only PostgreSQL uses it; see db/job_locks.py.
+locks = _tree_table(
+    "birchdb_locks",
+    {"duty": Integer},
+    _required("token", BigInteger),
+    _required("expires_at", _TIME),
+    Column("server_pid", Integer),
+    _required("machine", Text),
+    _required("client_pid", Integer),
+)
+
 marks = _tree_table(
     "birchdb_marks",
     {"source": Text},

@@ -89,6 +89,6 @@ def exist(tx: Transaction, tree_id: int, layout: Layout) -> bool:
 
 def drop(tx: Transaction, tree_id: int) -> None:
     # Further along the search path, another tree may have the same id.
-    schema = dialect(tx).schema()
+    schema = tx.schema or ""
     for kind in ("labels", "rows"):
         tx.sql(f"DROP TABLE IF EXISTS {quote(schema)}.birchdb_{kind}_{tree_id}")

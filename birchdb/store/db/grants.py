@@ -1,0 +1,55 @@
+"""Who may use the relations that a PostgreSQL transaction has created.
+
+Default privileges know nothing of who may read a tree's source, so no relation keeps what they
+gave it. The commit sees to that, whichever code made the relation.
+"""
+
+import logging
+import re
+
+from birchdb.store.db.transaction import Transaction
+
+# Rises with each relation that the session creates, and is cheap enough for every transaction.
+CREATIONS = "pg_stat_get_xact_tuples_inserted('pg_class'::regclass)"
+MAY_HAVE_CREATED = f"{CREATIONS} <> ?::int8 OR NOT current_setting('track_counts')::bool"
+# A relation's link to its schema is written once, so its xmin tells which transaction made it.
+_CREATED = """SELECT c.* FROM pg_depend d JOIN pg_class c ON c.oid = d.objid
+    WHERE d.classid = 'pg_class'::regclass AND d.refclassid = 'pg_namespace'::regclass
+        AND d.xmin = pg_current_xact_id()::xid AND c.relkind IN ('r', 'p', 'v', 'm', 'S')"""
+_GRANTEE = "CASE grantee WHEN 0 THEN 'PUBLIC' ELSE grantee::regrole::text END"
+
+
+def make_private(tx: Transaction) -> None:
+    query = f"""SELECT c.oid::regclass::text, {_GRANTEE}
+        FROM ({_CREATED}) c, aclexplode(c.relacl) WHERE grantee <> c.relowner"""
+    granted = [row for row in tx.sql(query).fetchall() if row[0] not in tx.granted_on_purpose]
+    if granted:
+        relations, roles = (", ".join(sorted(set(names))) for names in zip(*granted, strict=True))
+        tx.sql(f"REVOKE ALL ON {relations} FROM {roles}")
+        logging.getLogger("birchdb").info(
+            f"default privileges were not applied to birchdb's new tables and views, which hold "
+            f"rows' values; grant {roles} what is needed"
+        )
+
+
+def hand_over(tx: Transaction) -> None:
+    """After a migration, whoever ran it: those who could use a tree can use what it has gained.
+
+    A new table follows the owner and the grants of its tree's labels, or if it is shared, of
+    birchdb_entries. A new view follows only the owner.
+    """
+    make_private(tx)
+    query = f"""SELECT c.oid::regclass::text, c.relkind = 'v', (
+            SELECT tree_id FROM birchdb_trees
+            WHERE obj_description(c.oid, 'pg_class') = 'birchdb ' || uid
+        ) FROM ({_CREATED}) c WHERE c.relkind <> 'S'"""
+    for name, is_view, tree_id in tx.sql(query).fetchall():
+        tree_id = tree_id or re.sub(r"\D", "", name.rpartition("_")[2])
+        model = f"birchdb_labels_{tree_id}" if tree_id else "birchdb_entries"
+        owner = "SELECT relowner::regrole::text FROM pg_class WHERE oid = to_regclass(?)"
+        tx.sql(f"ALTER TABLE {name} OWNER TO {tx.scalar(owner, [model]) or 'CURRENT_USER'}")
+        grants = f"""SELECT string_agg(privilege_type, ', '), {_GRANTEE}
+            FROM pg_class, aclexplode(relacl) WHERE oid = to_regclass(?) GROUP BY grantee"""
+        for privileges, role in [] if is_view else tx.sql(grants, [model]).fetchall():
+            tx.sql(f"GRANT {privileges} ON {name} TO {role}")
+        tx.granted_on_purpose.add(name)
