@@ -1,15 +1,18 @@
-"""What a tree accepts as a row, and what it makes of a missing value."""
+"""What a tree accepts as a row, and what it makes of a missing value.
+
+This runs as a source is read, before any lock is taken. encoding.py makes points of the rows.
+"""
 
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import numpy as np
 
-from birchdb.arrays import Flags
+from birchdb.arrays import Flags, Floats
+from birchdb.encoding.encoding import Encoding
 from birchdb.encoding.keys import typed_key
-from birchdb.encoding.kinds import find_kind
 from birchdb.errors import SourceError
-from birchdb.limits import MAX_WEIGHT
+from birchdb.limits import MAX_MAGNITUDE, MAX_WEIGHT
 from birchdb.sources.interface import Batch
 from birchdb.store.catalog import TreeRecord
 from birchdb.store.layout import Layout
@@ -30,15 +33,20 @@ class Encoder:
 
     def checked(self, batch: Batch, position: int) -> tuple[Batch, Flags | None]:
         """The batch with its keys in the tree's types, and its missing values if it has any."""
-        kind, weights = find_kind(self.layout.kind), batch.weights
-        values, holes, faults = kind.inspect(batch.values)
+        weights = batch.weights
+        values, holes, faults = _inspect(self.layout, batch.values)
         batch = replace(batch, values=values, keys=self.typed_keys(batch.keys, position))
         if weights is not None:
             outside = (weights < 0) | (weights > MAX_WEIGHT)
             self._refuse(batch, position, outside, f"a weight from 0 to {MAX_WEIGHT:g}")
             if self.missing == "error":
                 self._refuse(batch, position, np.isnan(weights), "a weight")
-        self._refuse(batch, position, faults, kind.EXPECTED)
+        self._refuse(batch, position, faults, f"a number within ±{MAX_MAGNITUDE:g}")
+        for kind in Encoding(self.layout).kinds:
+            if kind.EXPECTED and (refused := kind.faults(values[:, kind.places])).any():
+                faults = np.zeros(values.shape, bool)
+                faults[:, kind.places] = refused
+                self._refuse(batch, position, faults, kind.EXPECTED)
         if self.missing == "error":
             self._refuse(batch, position, holes, "a value, and missing ones are refused")
         return batch, holes
@@ -51,10 +59,12 @@ class Encoder:
         if self.missing not in ("mean", "zero"):
             return batch
         filling = np.array(self.means if self.missing == "mean" else 0.0)
-        return replace(batch, values=np.where(np.isnan(batch.values), filling, batch.values))
+        return replace(
+            batch, values=np.where(_holes(self.layout, batch.values), filling, batch.values)
+        )
 
     def no_rows(self) -> Batch:
-        values: Any = np.empty((0, self.layout.width), find_kind(self.layout.kind).DTYPE)
+        values: Any = np.empty((0, self.layout.width), float if self.layout.is_numeric else object)
         return Batch(values, [np.empty(0, object) for _ in self.layout.keys])
 
     def _refuse(self, batch: Batch, position: int, faults: Flags | None, expected: str) -> None:
@@ -71,9 +81,32 @@ class Encoder:
         raise SourceError(f"{self.source}, {which}, {place}: found {value}; expected {expected}")
 
 
+def _inspect(layout: Layout, values: Any) -> tuple[Any, Flags | None, Flags | None]:
+    """The values in one spelling, and which are missing and which are refused, if any."""
+    if not layout.is_numeric:
+        return values, np.equal(values, np.array(None)), None
+    if not len(values) or float(max(-values.min(), values.max())) <= MAX_MAGNITUDE:
+        return values, None, None
+    faults = np.abs(values) > np.float64(MAX_MAGNITUDE)
+    return np.where(np.isnan(values), np.nan, values), _holes(layout, values), faults
+
+
+def _holes(layout: Layout, values: Floats) -> Flags:
+    """The missing values that a row needs."""
+    holes = np.isnan(values)
+    holes[:, layout.optional_places] = False
+    return holes
+
+
 def usable(layout: Layout, batch: Batch) -> Flags:
     """The rows that count: those with enough values, and with weight."""
-    rows = find_kind(layout.kind).has_enough(batch.values)
+    values = batch.values
+    if not layout.is_numeric:
+        rows: Any = values.astype(bool).any(axis=1)
+    elif len(values) and np.isnan(values.min()):
+        rows = ~_holes(layout, values).any(axis=1)
+    else:
+        rows = np.ones(len(values), bool)
     return rows if batch.weights is None else rows & (batch.weights > 0)
 
 

@@ -3,8 +3,9 @@
 import re
 import unicodedata
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import accumulate
 from typing import Any, Literal, Self
 
 from birchdb.limits import MAX_NARROW_FEATURES
@@ -45,18 +46,36 @@ class Key:
 
 
 @dataclass(frozen=True)
+class Feature:
+    """One column, or a few that are compared as one. encoding/ has a file for each kind."""
+
+    kind: str
+    columns: list[str]
+    weight: float = 1.0  # 0 for a column that is only profiled.
+    log: Literal["never", "auto", "always"] = "never"
+    is_fair: bool = False  # A number that is mostly one value counts for less.
+    is_cosine: bool = False
+
+    @property
+    def may_be_missing(self) -> bool:
+        return self.kind == "category" or (not self.weight and self.kind in ("number", "time"))
+
+
+@dataclass(frozen=True)
 class Layout:
     kind: Literal["numeric", "categorical", "baskets"]
     columns: list[str]
     vector_widths: dict[str, int]
     unnamed_columns: int  # How many columns the first source had, if it had no names for them.
-    fields: list[str]  # One a feature; none past the narrow limit.
+    fields: list[str]  # One for each value of a row; none past the narrow limit.
     keys: list[Key]
     tracks_rows: bool
     weight: str | None
+    features: list[Feature] = field(default_factory=list)  # None where all are plain numbers.
 
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> Self:
+        stored = {**stored, "features": [Feature(**each) for each in stored.get("features", ())]}
         return cls(**{**stored, "keys": [Key(**key) for key in stored["keys"]]})
 
     @property
@@ -74,6 +93,35 @@ class Layout:
     @property
     def width(self) -> int:
         return len(self.feature_names)
+
+    @cached_property
+    def _places(self) -> dict[str, range]:
+        widths = [self.vector_widths.get(column, 1) for column in self.columns]
+        ends = zip(self.columns, widths, accumulate(widths), strict=True)
+        return {column: range(end - width, end) for column, width, end in ends}
+
+    def places_of(self, feature: Feature) -> list[int]:
+        """Where its values are in a row."""
+        return [place for column in feature.columns for place in self._places[column]]
+
+    def columns_of(self, kind: str) -> list[str]:
+        return [name for each in self.features if each.kind == kind for name in each.columns]
+
+    @cached_property
+    def optional_places(self) -> list[int]:
+        """Of the values that a row counts without."""
+        optional = (each for each in self.features if each.may_be_missing)
+        return [place for each in optional for place in self.places_of(each)]
+
+    @cached_property
+    def number_places(self) -> list[int]:
+        """Of the values that are compared, and are shown as numbers."""
+        others = {self._places[name][0] for name in self.columns_of("time")}
+        return sorted({*range(self.width)} - others - {*self.optional_places})
+
+    @property
+    def is_all_numbers(self) -> bool:
+        return len(self.number_places) == self.width
 
     @property
     def has_value_columns(self) -> bool:

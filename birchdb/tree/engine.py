@@ -1,7 +1,7 @@
 """The CF-tree. It lives in memory, unless a pager gives it stored pages to work on."""
 
 import pickle
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -152,7 +152,9 @@ class CFTree:
 
         self.state.edit(np.asarray(entry_ids, np.int64)[order], overwrite)
 
-    def forget_values(self, points: Any, weights: Any = None) -> None:
+    def forget_values(
+        self, points: Any, weights: Any = None, approximate: Sequence[int] = ()
+    ) -> None:
         """Take out rows whose entries are unknown. The totals are exact, the entries are not."""
         state = self.state
         rows = checked_batch(points, weights, self.settings.n_features).cells(slice(None))
@@ -167,7 +169,7 @@ class CFTree:
         closest = -insert_cells(state.pages, absorbs_nothing, rows, most_entries=0)
         places, is_found = positions_in(ids, closest)
         guesses = np.where(is_found, by_id[places], -1)
-        pool_of, left = remainders(entries, state.rule, rows, guesses)
+        pool_of, left = remainders(entries, state.rule, rows, guesses, approximate)
         entries, results = entries[by_id], left[pool_of[by_id]]
         heirs = results[:, ID].astype(np.int64)
         is_pooled = (heirs != ids) & (results[:, ROWS] > 0)
@@ -208,6 +210,28 @@ class CFTree:
             self.scale_frozen = False
             self._measure_anew(self._derived_metric(self.state.total()))
         self.state.condense(max_entries)
+
+    def successor(self, settings: TreeSettings) -> "CFTree":
+        """An empty tree in memory, which gives none of this one's entry ids again."""
+        tree = CFTree(settings)
+        place = page_arrays.NEXT_ENTRY_ID
+        tree.state.pages.head[place] = self.state.pages.head[place]
+        return tree
+
+    def refill(self, cells: Floats, threshold: float, scatter: float) -> None:
+        """Give an empty tree another's entries, ids and all, in other coordinates.
+
+        They keep their threshold if their scatter, which was this, is about the same.
+        """
+        if not len(cells):
+            return
+        state = self.state
+        state.aside = cells[np.argsort(cells[:, ID])]
+        metric = self._derived_metric(state.total()) if self._follows_data else self.metric
+        now = features_of(cells).ssd.sum(axis=0) @ metric
+        is_far = scaling.has_drifted(np.array(now), np.array(scatter))
+        state.measure_by(metric, self.settings.threshold if is_far else threshold)
+        state.condense(len(cells))
 
     def sample(self) -> Floats:
         """Cells that stand for all the entries."""

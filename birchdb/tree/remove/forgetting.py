@@ -5,6 +5,8 @@ negative weight or variance is pooled with its neighbour, until every pool can p
 total weight, mean and variance come out exact; only its detail suffers.
 """
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from birchdb.arrays import Flags, Floats, Ints
@@ -107,10 +109,13 @@ def _closest(
     return found
 
 
-def remainders(entries: Floats, rule: Rule, rows: Floats, guesses: Ints) -> tuple[Ints, Floats]:
+def remainders(
+    entries: Floats, rule: Rule, rows: Floats, guesses: Ints, approximate: Sequence[int]
+) -> tuple[Ints, Floats]:
     """Each entry's pool, and what each pool has left. An emptied pool has no rows.
 
-    The entries come in the order of the leaf chain. A guess of -1 is none.
+    The entries come in the order of the leaf chain. A guess of -1 is none. The `approximate`
+    coordinates need not add up.
     """
     holders = _closest(entries, rule, rows, guesses, must_hold=True)
     if len(homeless := np.flatnonzero(holders < 0)):
@@ -124,7 +129,7 @@ def remainders(entries: Floats, rule: Rule, rows: Floats, guesses: Ints) -> tupl
         )
     pool_of = np.arange(len(entries))
     held, taken = entries, summed(rows, holders, len(entries))
-    left, is_possible = _left_over(held, taken)
+    left, is_possible = _left_over(held, taken, approximate)
     needy = np.flatnonzero(~is_possible)
     while len(needy):
         if len(held) == 1:
@@ -137,12 +142,12 @@ def remainders(entries: Floats, rule: Rule, rows: Floats, guesses: Ints) -> tupl
         held, taken = summed(held, groups, count), summed(taken, groups[charged], count, charged)
         pool_of, grown = groups[pool_of], np.unique(groups[needy])
         left[groups] = left.copy()
-        left[grown], is_possible = _left_over(held[grown], taken[grown])
+        left[grown], is_possible = _left_over(held[grown], taken[grown], approximate)
         left, needy = left[:count], grown[~is_possible]
     return pool_of, left
 
 
-def _left_over(held: Floats, taken: Floats) -> tuple[Floats, Flags]:
+def _left_over(held: Floats, taken: Floats, approximate: Sequence[int]) -> tuple[Floats, Flags]:
     before, leaving = features_of(held), features_of(taken)
     blur = _ROUNDING * np.abs(before.mean)
     slack = _TOLERANCE * before.ssd + before.n[:, None] * blur * (blur + np.sqrt(before.variance))
@@ -152,6 +157,9 @@ def _left_over(held: Floats, taken: Floats) -> tuple[Floats, Flags]:
     is_same = (np.abs(before.ssd - leaving.ssd) <= slack) & (
         np.abs(before.mean - leaving.mean) <= blur + _TOLERANCE * np.sqrt(before.variance)
     )
+    for column in approximate:
+        is_same[:, column], is_off = True, after.ssd[:, column] < -slack[:, column]
+        after.mean[is_off, column], after.ssd[is_off, column] = before.mean[is_off, column], 0
     is_sound = (after.n > 0) & (after.ssd >= -slack).all(axis=1)
     left = held.copy()
     view = features_of(left)
