@@ -22,6 +22,18 @@ class Network(NamedTuple):
     weight: Floats
     volume: Floats  # Each node's share of all the weight, with that of the edges inside it.
 
+    @classmethod
+    def of_edges(cls, count: int, source: Ints, target: Ints, weight: Floats) -> "Network":
+        """An edge that is given twice has the sum of its weights."""
+        order = np.argsort(source.astype(np.min_scalar_type(count)), kind="stable")
+        starts = np.append(0, np.cumsum(np.bincount(source, minlength=count)))
+        volume = np.bincount(source, weight, count).astype(np.float64)
+        return cls(starts, target[order], weight[order], volume).contracted(np.arange(count))
+
+    def within(self, labels: Ints) -> "Network":
+        """Without the edges between different labels."""
+        return self._replace(weight=self.weight * (labels[self.source] == labels[self.target]))
+
     @property
     def source(self) -> Ints:
         return np.arange(len(self.volume)).repeat(np.diff(self.starts))
