@@ -12,6 +12,7 @@ from numpy.random import Generator
 
 from birchdb.arrays import Flags, Floats, Ints
 from birchdb.compiled.jit import kernel
+from birchdb.methods.shared.overlap import without_gaps
 
 
 class Network(NamedTuple):
@@ -85,10 +86,6 @@ def moved(
         np.zeros(count),
     )
     return without_gaps(labels)
-
-
-def without_gaps(labels: Ints) -> Ints:
-    return (np.cumsum(np.bincount(labels) > 0) - 1)[labels]
 
 
 @kernel(_nrt=False)

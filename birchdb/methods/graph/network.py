@@ -1,4 +1,4 @@
-"""The entries' neighbour graph, with an edge's weight saying how surely its ends belong together."""
+"""The entries' neighbour graph. An edge's weight says how surely its ends belong together."""
 
 import numpy as np
 
@@ -21,18 +21,24 @@ def network_of(weights: Floats, near: Neighbours) -> Network:
     ours, theirs = spacing[:, None], spacing[near.entry]
     alike = np.minimum(ours, theirs) / np.maximum(np.maximum(ours, theirs), near.distance)
     root = np.sqrt(weights / weights.max())
-    weight = alike.clip(1e-3) ** 2 * shared_neighbours(near) / (np.arange(listed) + 2)
+    weight = alike.clip(1e-3) ** 2 * _shared(near) / (np.arange(listed) + 2)
     weight = (weight * root[:, None] * root[near.entry])[real]
     one, other = np.broadcast_to(own, real.shape)[real], near.entry[real]
     source, target = np.concatenate([one, other]), np.concatenate([other, one])
     return Network.of_edges(count, source, target, np.tile(weight / (2 * weight.sum()), 2))
 
 
-def shared_neighbours(near: Neighbours) -> Floats:
+def _shared(near: Neighbours) -> Floats:
     """For each entry and neighbour, the share of their neighbourhoods that they have in common."""
     shared = np.zeros(near.entry.shape)
     _count_shared(near.entry, np.full(len(shared), -1), shared)
     return shared / (shared.shape[1] + 1)
+
+
+def inverse_dimensions(near: Neighbours) -> Floats:
+    """One over the number of dimensions that the data fills around each entry (Levina and Bickel)."""
+    distance = near.distance[:, :10] + _TINY
+    return (np.log(distance[:, -1:] / distance).sum(axis=1) / max(distance.shape[1] - 1, 1)).clip(0.01)
 
 
 def among(near: Neighbours, kept: Flags, wanted: int) -> tuple[Neighbours, Ints]:

@@ -8,43 +8,46 @@ import numpy as np
 
 from birchdb.arrays import Flags, Floats, Ints
 from birchdb.compiled.jit import kernel
-from birchdb.methods.graph.modularity import without_gaps
+from birchdb.methods.graph.network import inverse_dimensions
 from birchdb.methods.shared.disjoint_sets import find_root
 from birchdb.methods.shared.neighbours import Neighbours
+from birchdb.methods.shared.overlap import without_gaps
 
-_DEPTH = 1.5  # In standard errors of a density.
+_LISTED = 10
+_DEPTH = 1.55  # In standard errors of a density.
+_LEAST_ERROR = 0.1  # On a lattice, neighbourhoods do not differ at all.
 _MOST_DIMENSIONS = 3  # In more, a neighbourhood's size says little about the density.
 _STRIDE = 1.2  # Of an entry's spacing. A longer edge crosses a gap.
+_REMOTE = 5  # Spacings.
 _TINY = 1e-100
 
 
-def dimension(near: Neighbours) -> float:
-    """How many dimensions the entries fill, by Levina and Bickel's estimate."""
-    distance = near.distance[:, :10] + _TINY
-    return float(1 / max(np.median(np.log(distance[:, -1:] / distance).mean(axis=1)) * 10 / 9, 0.01))
-
-
-def basins(weights: Floats, wide: Neighbours, listed: int, width: int) -> Ints:
-    near = wide.first(listed)
-    power = min(dimension(near), width, _MOST_DIMENSIONS)
+def basins(weights: Floats, wide: Neighbours, width: int, least: float) -> Ints:
+    """Each entry's region. A region weighs more than `least`."""
+    near = wide.first(min(_LISTED, wide.entry.shape[1]))
+    count, listed = near.entry.shape
+    power = min(1 / np.median(inverse_dimensions(near)), width, _MOST_DIMENSIONS)
     spacing = np.sqrt((near.distance**2).mean(axis=1)) + _TINY
     height = np.log(weights + weights[near.entry].sum(axis=1)) - power * np.log(spacing)
-    # Neighbourhoods that barely overlap differ by chance, and by the slope, which only adds caution.
-    error = 1.2 * np.median(np.abs(height - height[wide.entry[:, -1]]))
-    stride = _STRIDE * np.minimum(spacing[:, None], spacing[near.entry])
+    # Counting gives one estimate of the error, and the scatter between neighbourhoods that barely
+    # overlap gives another. A thin shape has more places where chance can break it.
+    scatter = 1.2 * np.median(np.abs(height - height[wide.entry[:, -1]]))
+    error = max(np.sqrt(scatter / np.sqrt(listed + 1)), _LEAST_ERROR) * np.sqrt(max(2 / power, 1))
+
+    strides = near.distance / np.minimum(spacing[:, None], spacing[near.entry])
     passes = np.minimum(height[:, None], height[near.entry])
-    passes -= power * np.log(np.maximum(near.distance / stride, 1))
-    parent = np.arange(len(weights))
-    sums = np.column_stack([np.ones(len(weights)), weights, weights * height])
+    passes -= power * np.log(np.maximum(strides / _STRIDE, 1))
+    passes[strides > _REMOTE] = -np.inf
     order = np.argsort(-passes, axis=None, kind="stable")
-    _flood(near.entry, passes, order, _DEPTH * max(error,_FLOOR), sums, np.zeros(len(weights), bool), parent)
+    sums = np.column_stack([np.ones(count), weights, weights * height])
+    parent, apart = np.arange(count), np.zeros(count, bool)
+    _flood(near.entry, passes, order, _DEPTH * error, least, sums, apart, parent)
     return without_gaps(parent)
 
-_FLOOR=0.05
 
 @kernel(_nrt=False)
 def _flood(
-    entry: Ints, passes: Floats, order: Ints, depth: float, sums: Floats, apart: Flags, parent: Ints
+    entry: Ints, passes: Floats, order: Ints, depth: float, least: float, sums: Floats, apart: Flags, parent: Ints
 ) -> None:
     listed = entry.shape[1]
     for edge in order:
@@ -55,7 +58,9 @@ def _flood(
         islands = 0
         for side in (a, b):
             size, above = sums[side, 0] / listed, sums[side, 2] / sums[side, 1] - passes[i, rank]
-            islands += apart[side] or (size > 0.7 and above > depth * (1 + 2 / np.sqrt(size)))
+            # A remote group needs weight only: in a large tree it may be a single entry.
+            stands = above == np.inf or (size > 0.7 and above > depth * (1 + 2 / np.sqrt(size)))
+            islands += apart[side] or (stands and sums[side, 1] > least)
         if islands == 2:
             apart[a] = apart[b] = True
         else:

@@ -1,0 +1,1 @@
+"""The default method, which chooses the kind of clusters and their number."""

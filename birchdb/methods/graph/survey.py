@@ -1,0 +1,114 @@
+"""The graph's communities at every resolution, and how much evidence there is for each.
+
+A real group shows in any sample of the data, and lasts while the resolution changes. So the
+entries are dealt into two halves, several times, and each half is clustered by itself. A cluster's
+support is the share of it that one half finds at half the resolution and the other at twice.
+"""
+
+from functools import cached_property
+
+import numpy as np
+from numpy.random import Generator
+
+from birchdb.arrays import Floats, Ints
+from birchdb.methods.graph.modularity import Network, communities, moved
+from birchdb.methods.graph.network import among, inverse_dimensions, network_of
+from birchdb.methods.graph.valleys import basins
+from birchdb.methods.interface import Entries
+from birchdb.methods.shared.nearest import nearest
+from birchdb.methods.shared.neighbours import nearest_neighbours
+from birchdb.methods.shared.overlap import hosts, without_gaps
+
+_LISTED = 15
+_DEALS = 4
+_FINEST = 40  # Entries for each unit of resolution. The communities then have about ten.
+_COARSEST = -10  # A power of two.
+_CERTAIN = 0.3  # The least evidence for a region that valleys surround.
+
+
+class Survey:
+    """Of at least two distinct entries. No cluster should weigh `least` or less."""
+
+    def __init__(self, entries: Entries, least: float, seed: int) -> None:
+        count, width = entries.mean.shape
+        self.entries, self.least, self.seed = entries, least, seed
+        self.shares = entries.n / entries.n.sum()
+        self._listed = int(np.clip(count // 6, 1, _LISTED))
+        self._wide = nearest_neighbours(entries.mean, min(2 * _LISTED, count - 1))
+        self.spacing = self._wide.distance[:, : min(self._listed, 10)].mean(axis=1)
+        self.network = network_of(entries.n, self._wide.first(self._listed))
+        self.basins = basins(entries.n, self._wide, width, least)
+        self._thinness = inverse_dimensions(self._wide)
+        finest = max(int(np.ceil(np.log2(count / _FINEST))), 3)
+        self._resolutions = [*2.0 ** np.arange(finest, _COARSEST - 1, -1), 0.0]
+        self.levels = self._sweep(self.network.within(self.basins), self._random(0))
+        self.levels.append(self.basins)
+
+    def evidence_at(self, level: int) -> Floats:
+        """For each community of a level: its support, less what chance would give."""
+        return self._evidence(self.levels[level], [level])
+
+    def evidence_for(self, labels: Ints) -> Floats:
+        """The same for any clusters, each at the resolution that suits it."""
+        return self._evidence(labels, list(range(len(self.levels))))
+
+    def tidied(self, labels: Ints) -> Ints:
+        """Each entry with the cluster that most of its edges lead to; also those labelled -1."""
+        return moved(self.network, 0.0, self._random(1), self.filled(labels))
+
+    def filled(self, labels: Ints) -> Ints:
+        """Without gaps, and with each entry that is labelled -1 in its nearest cluster."""
+        left, mean = labels < 0, self.entries.mean
+        if left.all():
+            return labels + 1
+        labels = labels.copy()
+        labels[left] = labels[~left][nearest(mean[left], mean[~left])[0]]
+        return without_gaps(labels)
+
+    def _evidence(self, labels: Ints, levels: list[int]) -> Floats:
+        shares, last = self.shares, len(self._resolutions) - 1
+        sizes, members = np.bincount(labels, shares), np.bincount(labels)
+
+        def match(half: Ints) -> tuple[Floats, Floats]:
+            host = hosts(labels, half, shares)[0]
+            return half == host[labels], np.bincount(half, shares)[host]
+
+        def support(finer: Ints, coarser: Ints) -> Floats:
+            (in_one, one), (in_other, other) = match(finer), match(coarser)
+            common = np.bincount(labels, shares * in_one * in_other)
+            return common / np.maximum(sizes, np.maximum(one, other))
+
+        def mean_support(level: int) -> Floats:
+            finer, coarser = max(level - 1, 0), min(level + 1, last)
+            pairs = [(self._halves[i], self._halves[i ^ 1]) for i in range(2 * _DEALS)]
+            return np.mean([support(one[finer], other[coarser]) for one, other in pairs], axis=0)
+
+        # Measured on data without groups: chance does best with few entries in few dimensions.
+        thinness = np.minimum(np.bincount(labels, self._thinness) / members, 1)
+        chance = np.minimum(0.15 + 0.75 * thinness + 3 / members, 1)
+        evidence = np.max([mean_support(level) for level in levels], axis=0) - chance
+        host, held = hosts(labels, self.basins, shares)
+        is_basin = held > 0.95 * np.maximum(sizes, np.bincount(self.basins, shares)[host])
+        return np.where(is_basin, np.maximum(evidence, _CERTAIN), evidence)
+
+    @cached_property
+    def _halves(self) -> list[list[Ints]]:
+        """The levels of each half, with a label for every entry. Halves 2i and 2i + 1 are a deal."""
+        random, halves = self._random(2), []
+        for _ in range(_DEALS):
+            dealt = random.permutation(len(self.entries)) % 2 == 0
+            for kept in (dealt, ~dealt):
+                near, stand_in = among(self._wide, kept, -(-self._listed * 2 // 3))
+                network = network_of(self.entries.n[kept], near).within(self.basins[kept])
+                halves.append([labels[stand_in] for labels in self._sweep(network, random)])
+        return halves
+
+    def _sweep(self, network: Network, random: Generator) -> list[Ints]:
+        """From the finest resolution down, each level starting from the one before."""
+        levels: list[Ints] = []
+        for resolution in self._resolutions:
+            levels.append(communities(network, resolution, random, levels[-1] if levels else None))
+        return levels
+
+    def _random(self, purpose: int) -> Generator:
+        return np.random.default_rng([self.seed, purpose])
