@@ -1,5 +1,6 @@
 """Which communities to keep, each at its own resolution."""
 
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -10,7 +11,7 @@ from birchdb.methods.shared.overlap import hosts, without_gaps
 
 _FEW_ENTRIES = 10  # So few make a cluster only if there is evidence for it.
 _PRICE_STEPS = 16
-BETA=1
+
 
 class Groups(NamedTuple):
     labels: Ints
@@ -45,10 +46,10 @@ class Ladder:
 
     def __init__(self, survey: Survey) -> None:
         self.survey, levels = survey, survey.levels
-        self._parents = [hosts(a, b, survey.shares)[0] for a, b in zip(levels, levels[1:], strict=False)]
+        self._parents = [hosts(a, b, survey.shares)[0] for a, b in pairwise(levels)]
         self._evidence = [survey.evidence_at(level) for level in range(len(levels))]
         self._worth = [
-            _information(np.bincount(labels, survey.shares)) * evidence * np.abs(np.log(np.bincount(labels, survey.shares)))**(BETA-1)
+            _information(np.bincount(labels, survey.shares)) * evidence
             for labels, evidence in zip(levels, self._evidence, strict=True)
         ]
 

@@ -10,7 +10,8 @@ from functools import cached_property
 import numpy as np
 from numpy.random import Generator
 
-from birchdb.arrays import Floats, Ints
+from birchdb.arrays import Flags, Floats, Ints
+from birchdb.compiled.threads import map_in_threads
 from birchdb.methods.graph.modularity import Network, communities, moved
 from birchdb.methods.graph.network import among, inverse_dimensions, network_of
 from birchdb.methods.graph.valleys import basins
@@ -24,6 +25,8 @@ _DEALS = 4
 _FINEST = 40  # Entries for each unit of resolution. The communities then have about ten.
 _COARSEST = -10  # A power of two.
 _CERTAIN = 0.3  # The least evidence for a region that valleys surround.
+_STRONG = 0.5
+_CAUTION = 1.4
 
 
 class Survey:
@@ -51,6 +54,13 @@ class Survey:
     def evidence_for(self, labels: Ints) -> Floats:
         """The same for any clusters, each at the resolution that suits it."""
         return self._evidence(labels, list(range(len(self.levels))))
+
+    def are_beyond_doubt(self, labels: Ints, evidence: Floats) -> Flags:
+        """The clusters that would be found by a much stricter test than the one that chose them."""
+        width = self.entries.mean.shape[1]
+        deep = basins(self.entries.n, self._wide, width, self.least, _CAUTION)
+        is_strong = (evidence >= _STRONG) & ~self._coincide(labels, self.basins)
+        return is_strong | self._coincide(labels, deep)
 
     def tidied(self, labels: Ints) -> Ints:
         """Each entry with the cluster that most of its edges lead to; also those labelled -1."""
@@ -87,21 +97,25 @@ class Survey:
         thinness = np.minimum(np.bincount(labels, self._thinness) / members, 1)
         chance = np.minimum(0.15 + 0.75 * thinness + 3 / members, 1)
         evidence = np.max([mean_support(level) for level in levels], axis=0) - chance
-        host, held = hosts(labels, self.basins, shares)
-        is_basin = held > 0.95 * np.maximum(sizes, np.bincount(self.basins, shares)[host])
+        is_basin = self._coincide(labels, self.basins)
         return np.where(is_basin, np.maximum(evidence, _CERTAIN), evidence)
+
+    def _coincide(self, labels: Ints, regions: Ints) -> Flags:
+        host, held = hosts(labels, regions, self.shares)
+        sizes = np.bincount(labels, self.shares), np.bincount(regions, self.shares)[host]
+        return held > 0.95 * np.maximum(*sizes)
 
     @cached_property
     def _halves(self) -> list[list[Ints]]:
         """The levels of each half, with a label for every entry. Halves 2i and 2i + 1 are a deal."""
-        random, halves = self._random(2), []
-        for _ in range(_DEALS):
-            dealt = random.permutation(len(self.entries)) % 2 == 0
-            for kept in (dealt, ~dealt):
-                near, stand_in = among(self._wide, kept, -(-self._listed * 2 // 3))
-                network = network_of(self.entries.n[kept], near).within(self.basins[kept])
-                halves.append([labels[stand_in] for labels in self._sweep(network, random)])
-        return halves
+
+        def sweep(half: int) -> list[Ints]:
+            kept = self._random(2, half // 2).permutation(len(self.entries)) % 2 == half % 2
+            near, stand_in = among(self._wide, kept, -(-self._listed * 2 // 3))
+            network = network_of(self.entries.n[kept], near).within(self.basins[kept])
+            return [labels[stand_in] for labels in self._sweep(network, self._random(3, half))]
+
+        return map_in_threads(sweep, range(2 * _DEALS))
 
     def _sweep(self, network: Network, random: Generator) -> list[Ints]:
         """From the finest resolution down, each level starting from the one before."""
@@ -110,5 +124,5 @@ class Survey:
             levels.append(communities(network, resolution, random, levels[-1] if levels else None))
         return levels
 
-    def _random(self, purpose: int) -> Generator:
-        return np.random.default_rng([self.seed, purpose])
+    def _random(self, *purpose: int) -> Generator:
+        return np.random.default_rng([self.seed, *purpose])

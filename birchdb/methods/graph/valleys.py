@@ -22,17 +22,19 @@ _REMOTE = 5  # Spacings.
 _TINY = 1e-100
 
 
-def basins(weights: Floats, wide: Neighbours, width: int, least: float) -> Ints:
+def basins(weights: Floats, wide: Neighbours, width: int, least: float, caution: float = 1) -> Ints:
     """Each entry's region. A region weighs more than `least`."""
     near = wide.first(min(_LISTED, wide.entry.shape[1]))
     count, listed = near.entry.shape
     power = min(1 / np.median(inverse_dimensions(near)), width, _MOST_DIMENSIONS)
     spacing = np.sqrt((near.distance**2).mean(axis=1)) + _TINY
-    height = np.log(weights + weights[near.entry].sum(axis=1)) - power * np.log(spacing)
+    gathered = weights + weights[near.entry].sum(axis=1)
+    height = np.log(gathered) - power * np.log(spacing)
     # Counting gives one estimate of the error, and the scatter between neighbourhoods that barely
     # overlap gives another. A thin shape has more places where chance can break it.
     scatter = 1.2 * np.median(np.abs(height - height[wide.entry[:, -1]]))
-    error = max(np.sqrt(scatter / np.sqrt(listed + 1)), _LEAST_ERROR) * np.sqrt(max(2 / power, 1))
+    counting = np.sqrt(0.8 * weights.min() / np.median(gathered) + 0.2 / (listed + 1))
+    error = max(np.sqrt(scatter * counting), _LEAST_ERROR) * np.sqrt(max(2 / power, 1))
 
     strides = near.distance / np.minimum(spacing[:, None], spacing[near.entry])
     passes = np.minimum(height[:, None], height[near.entry])
@@ -41,7 +43,7 @@ def basins(weights: Floats, wide: Neighbours, width: int, least: float) -> Ints:
     order = np.argsort(-passes, axis=None, kind="stable")
     sums = np.column_stack([np.ones(count), weights, weights * height])
     parent, apart = np.arange(count), np.zeros(count, bool)
-    _flood(near.entry, passes, order, _DEPTH * error, least, sums, apart, parent)
+    _flood(near.entry, passes, order, caution * _DEPTH * error, least, sums, apart, parent)
     return without_gaps(parent)
 
 
