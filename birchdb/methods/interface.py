@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Literal, NamedTuple, Protocol
 
 from birchdb.arrays import Flags, Floats, Ints
+from birchdb.limits import MAX_CLUSTERS
 from birchdb.methods.models.interface import Model
 from birchdb.methods.models.prototypes import NearestPrototype
 
@@ -34,6 +35,25 @@ class SampledRows(NamedTuple):
     weights: Floats
 
 
+Structure = Literal["round", "graph", "segments"]
+
+
+class Finding(NamedTuple):
+    """What `auto` chose."""
+
+    structure: Structure
+    clarity: float  # From 0 to 1.
+
+
+class Earlier(NamedTuple):
+    """The last run, for a method that carries its clusters on."""
+
+    labels: Ints  # The cluster that its model gives each of today's entries.
+    held: Floats  # How much of each entry's weight was in its clusters.
+    prototypes: Floats
+    structure: Structure | None
+
+
 @dataclass(frozen=True)
 class Request:
     """How many clusters: `k`, or a `distance_threshold`, or else the best k in `k_range`."""
@@ -44,6 +64,12 @@ class Request:
     seed: int = 0
     warm_centers: Floats | None = None  # The previous run's centres, of any number.
     options: dict[str, Any] = field(default_factory=dict)  # Among them, those that it declares.
+    earlier: Earlier | None = None
+
+    @property
+    def bounds(self) -> tuple[int, int]:
+        """The fewest and the most clusters that will do."""
+        return (self.k, self.k) if self.k else self.k_range or (1, MAX_CLUSTERS)
 
 
 class Fit(Protocol):
@@ -75,3 +101,4 @@ class Clustering:
     model: Fit
     linkage: Floats | None = None  # SciPy's format, over all the entries.
     k_scores: dict[int, float] = field(default_factory=dict)  # Higher is better.
+    finding: Finding | None = None

@@ -14,7 +14,7 @@ from benchmarks.shapes import (
     shape,
     summarised,
 )
-from birchdb.methods.chameleon.graph import nearest_neighbours
+from birchdb.methods.shared.neighbours import nearest_neighbours
 from tests.methods.cases import points, predict, run
 
 

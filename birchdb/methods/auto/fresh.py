@@ -1,11 +1,11 @@
 """What the entries hold, without regard to any earlier run: round groups, others, or none."""
 
-from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 
 from birchdb.arrays import Flags, Floats, Ints
+from birchdb.limits import MAX_NARROW_FEATURES
 from birchdb.methods.auto.round import crowding, lead_over_chance
 from birchdb.methods.auto.segments import segment_centers, segment_count
 from birchdb.methods.graph.choice import Groups, Ladder
@@ -21,6 +21,8 @@ from birchdb.methods.shared.sums import merge_entries
 
 CLEAR = 0.22  # The least mean evidence for the graph's groups.
 VALLEY = 0.55  # The most crowding that a typical round cluster has on its border.
+_LENIENT = 1.25
+_CLUMPED = 0.2
 _ANY_WORTH = 0.06
 _OWN_EVIDENCE = 0.3
 _SAME, _ALIKE, _AKIN = 0.985, 0.95, 0.88  # Shares of the weight on which two answers agree.
@@ -40,19 +42,20 @@ class Answer(NamedTuple):
 
 def choose(survey: Survey, request: Request) -> Answer:
     ladder, (low, high) = Ladder(survey), request.bounds
-    groups = ladder.best()
-    free = _best(survey, groups, _by_kmeans(survey, groups, Request(seed=request.seed)))
+    groups, seed = ladder.best(), request.seed
+    free = _by_kmeans(survey, groups, Request(seed=seed)) or _by_graph(survey, groups)
     if free is None:
         return segments(survey, request)
     if low <= free.k <= high:
         return free
     # The range rules the natural number out. Another peak may lie within it; else come closest.
-    if low < high and (found := _by_kmeans(survey, None, replace(request, earlier=None, warm_centers=None))):
-        if free.structure == "round" and low < found.k < high:
-            return found
     if free.structure == "graph":
-        return Answer("graph", in_range(ladder, Groups.of(survey, free.labels), request).labels)
-    cut = kmeans.cluster(survey.entries, Request(k=int(np.clip(free.k, low, high)), seed=request.seed))
+        return Answer("graph", in_range(ladder, groups, request).labels)
+    if low < high:
+        found = _by_kmeans(survey, None, Request(k_range=(low, high), seed=seed))
+        if found and low < found.k < high:
+            return found
+    cut = kmeans.cluster(survey.entries, Request(k=int(np.clip(free.k, low, high)), seed=seed))
     return Answer("round", cut.labels, cut.is_outlier)
 
 
@@ -69,7 +72,9 @@ def around_means(survey: Survey, labels: Ints, steps: int) -> Answer:
     """The round clusters that lie where these do."""
     entries, k = survey.entries, int(labels.max()) + 1
     is_outlier = find_outliers(entries, k)
-    is_outlier &= (np.bincount(labels, entries.n * is_outlier) < np.bincount(labels, entries.n) / 2)[labels]
+    is_outlier &= (
+        np.bincount(labels, entries.n * is_outlier) < np.bincount(labels, entries.n) / 2
+    )[labels]
     inliers = entries[~is_outlier]
     centers = merge_entries(inliers, labels[~is_outlier], k).mean
     centers = Solution.around(inliers, centers).settle(0.002, steps).centers
@@ -77,41 +82,46 @@ def around_means(survey: Survey, labels: Ints, steps: int) -> Answer:
 
 
 def agreement(survey: Survey, labels: Ints, groups: Groups) -> float:
-    """The share of the weight that `labels` keep within the groups; 0 if they lose a clear group."""
+    """The share of the weight that `labels` keep within the groups; 0 if a clear one is lost."""
     home = hosts(labels, groups.labels, survey.shares)[0]
     found = np.bincount(groups.labels, survey.shares * (home[labels] == groups.labels))
     is_lost = (found < groups.shares / 2) & (groups.evidence >= _OWN_EVIDENCE)
     return 0.0 if is_lost.any() else float(found.sum())
 
 
-def has_valleys(survey: Survey, answer: Answer, typical: float = VALLEY) -> bool:
-    """Most borders lie in valleys, and hardly any runs through a dense place."""
+def has_valleys(survey: Survey, answer: Answer, leniency: float = 1) -> bool:
+    """Most borders lie in valleys, and few run through a dense place."""
     kept = slice(None) if answer.is_outlier is None else ~answer.is_outlier
     crowded = crowding(survey.entries[kept], without_gaps(answer.labels[kept]))
-    return bool(np.median(crowded) <= typical and np.mean(crowded > 1) <= 0.1)
+    return bool(np.median(crowded) <= leniency * VALLEY and np.mean(crowded > 1) <= leniency - 0.9)
 
 
 def _by_kmeans(survey: Survey, groups: Groups | None, request: Request) -> Answer | None:
     """k-means with its own choice of k, if those clusters are real and leave no group out."""
+    rival = groups if groups and groups.clarity >= CLEAR else None
+    is_wide = survey.entries.mean.shape[1] > MAX_NARROW_FEATURES
+    # The search is slow on wide data, where it can only improve on groups of a few entries each.
+    if rival and is_wide and np.median(survey.thinness) < _CLUMPED:
+        return None
     found = kmeans.cluster(survey.entries, request)
     answer = Answer("round", found.labels, found.is_outlier, k_scores=found.k_scores)
-    if groups and groups.clarity >= CLEAR and agreement(survey, found.labels, groups) < _AKIN:
+    if rival and agreement(survey, found.labels, rival) < _AKIN:
+        return None
+    if answer.k == 1 or not has_valleys(survey, answer, 1 if rival else _LENIENT):
         return None
     inliers = ~found.is_outlier
-    if answer.k == 1 or not has_valleys(survey, answer):
-        return None
     lead = lead_over_chance(survey.entries[inliers], found.labels[inliers], request.seed)
     return answer if lead > 0 else None
 
 
-def _best(survey: Survey, groups: Groups, by_kmeans: Answer | None) -> Answer | None:
-    if by_kmeans or groups.worth < _ANY_WORTH:
-        return by_kmeans
-    # Centres are the simpler model, so they are used wherever they can say the same.
+def _by_graph(survey: Survey, groups: Groups) -> Answer | None:
+    """Centres are the simpler model, so they are used wherever they can say the same."""
+    if groups.worth < _ANY_WORTH:
+        return None
     answer, is_clear = around_means(survey, groups.labels, 30), groups.clarity >= CLEAR
     agreed = agreement(survey, answer.labels, groups)
     if is_clear and agreed >= _SAME:
         return answer
-    if agreed >= (_ALIKE if is_clear else _AKIN) and has_valleys(survey, answer, 1.25 * VALLEY):
+    if agreed >= (_ALIKE if is_clear else _AKIN) and has_valleys(survey, answer, _LENIENT):
         return answer
     return Answer("graph", groups.labels) if is_clear else None

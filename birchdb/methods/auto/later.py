@@ -3,7 +3,13 @@
 import numpy as np
 
 from birchdb.arrays import Flags, Floats, Ints
-from birchdb.methods.auto.fresh import CLEAR, VALLEY, Answer, agreement, around_means, has_valleys, segments
+from birchdb.methods.auto.fresh import (
+    CLEAR,
+    VALLEY,
+    Answer,
+    around_means,
+    has_valleys,
+)
 from birchdb.methods.auto.round import crowding
 from birchdb.methods.auto.segments import segment_count
 from birchdb.methods.graph import steady
@@ -20,7 +26,12 @@ _STILL_ROUND = 0.93
 
 
 def carried_on(
-    survey: Survey, request: Request, fresh: Answer, kept: steady.Kept, was: Structure, centers: Floats
+    survey: Survey,
+    request: Request,
+    fresh: Answer,
+    kept: steady.Kept,
+    was: Structure,
+    centers: Floats,
 ) -> Answer:
     """`centers` are the last run's prototypes."""
     if fresh.structure == "segments":
@@ -47,12 +58,18 @@ def _are_sure(survey: Survey, fresh: Answer, groups: Groups) -> Flags:
 
 
 def _groups_again(
-    survey: Survey, fresh: Answer, groups: Groups, sure: Flags, kept: steady.Kept, labels: Ints, was: Structure
+    survey: Survey,
+    fresh: Answer,
+    groups: Groups,
+    sure: Flags,
+    kept: steady.Kept,
+    labels: Ints,
+    was: Structure,
 ) -> Answer:
     carried = Groups.of(survey, labels)
     if fresh.structure == "segments":
         stands = carried.clarity >= CLEAR / _LOOSER**2 or (
-            was == "round" and carried.k > 1 and has_valleys(survey, Answer(was, labels), _LOOSER * VALLEY)
+            was == "round" and carried.k > 1 and has_valleys(survey, Answer(was, labels), _LOOSER)
         )
         if not stands:
             return fresh
@@ -64,7 +81,10 @@ def _groups_again(
     labels = steady.with_merges(survey, carried, groups.labels, sure, apart)
     if was == "round":
         answer = around_means(survey, labels, 0)
-        if answer.k == labels.max() + 1 and hosts(answer.labels, labels, survey.shares)[1].sum() >= _STILL_ROUND:
+        if (
+            answer.k == labels.max() + 1
+            and hosts(answer.labels, labels, survey.shares)[1].sum() >= _STILL_ROUND
+        ):
             return answer
         if fresh.structure == "round":
             return fresh
@@ -72,7 +92,14 @@ def _groups_again(
 
 
 def _segments_again(
-    survey: Survey, request: Request, fresh: Answer, groups: Groups, sure: Flags, kept: steady.Kept, labels: Ints, centers: Floats
+    survey: Survey,
+    request: Request,
+    fresh: Answer,
+    groups: Groups,
+    sure: Flags,
+    kept: steady.Kept,
+    labels: Ints,
+    centers: Floats,
 ) -> Answer:
     """Segments stay beside groups that arrive, and give way to groups found among them."""
     entries, wanted = survey.entries, segment_count(survey.entries, request)
@@ -85,11 +112,16 @@ def _segments_again(
     owner = nearest(entries.mean, centers)[0]
     held = hosts(labels, owner, survey.shares)[0]
     is_old = hosts(owner, labels, kept.held + 1e-9 * entries.n)[0][held] == np.arange(len(held))
-    centers = np.where(is_old[:, None], centers[held], merge_entries(entries, labels, len(held)).mean)
+    centers = np.where(
+        is_old[:, None], centers[held], merge_entries(entries, labels, len(held)).mean
+    )
     moved = nearest(entries.mean, centers)[0]
     shares = np.bincount(moved, survey.shares, len(centers))
     if not shares.all():
         return fresh
-    if fresh.structure == "segments" and np.sort(shares)[-wanted] * _LOPSIDED < np.bincount(fresh.labels, survey.shares).min():
+    if (
+        fresh.structure == "segments"
+        and np.sort(shares)[-wanted] * _LOPSIDED < np.bincount(fresh.labels, survey.shares).min()
+    ):
         return fresh
     return Answer("segments", moved, centers=centers)

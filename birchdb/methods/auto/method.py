@@ -29,7 +29,9 @@ def cluster(entries: Entries, request: Request) -> Clustering:
     answer = fresh = choose(survey, request)
     if (earlier := request.earlier) and earlier.structure:
         kept = Kept.of(survey, earlier, place)
-        answer = carried_on(survey, request, fresh, kept, earlier.structure, earlier.prototypes - shift)
+        answer = carried_on(
+            survey, request, fresh, kept, earlier.structure, earlier.prototypes - shift
+        )
     if answer.structure == "graph" and request.options.get("passes"):  # They need centres to move.
         answer = around_means(survey, answer.labels, 30)
     if answer.structure == "graph":
@@ -37,10 +39,14 @@ def cluster(entries: Entries, request: Request) -> Clustering:
     else:
         clustering = _by_centers(entries, survey, place, answer, shift)
     finding = Finding(answer.structure, _clarity(survey, answer))
-    return replace(clustering, finding=finding, k_scores=(answer.k == fresh.k and fresh.k_scores) or {})
+    return replace(
+        clustering, finding=finding, k_scores=(answer.k == fresh.k and fresh.k_scores) or {}
+    )
 
 
-def _by_centers(entries: Entries, survey: Survey, place: Ints, answer: Answer, shift: Floats) -> Clustering:
+def _by_centers(
+    entries: Entries, survey: Survey, place: Ints, answer: Answer, shift: Floats
+) -> Clustering:
     is_outlier = answer.is_outlier
     if is_outlier is None:
         is_outlier = find_outliers(survey.entries, answer.k)
@@ -55,7 +61,9 @@ def _by_centers(entries: Entries, survey: Survey, place: Ints, answer: Answer, s
     if np.bincount(closest, minlength=answer.k).all():
         labels = closest
     order = np.argsort(-np.bincount(labels, inliers.n), kind="stable")
-    return build_clustering(entries, is_outlier, np.argsort(order)[labels], centers[order], np.arange(answer.k))
+    return build_clustering(
+        entries, is_outlier, np.argsort(order)[labels], centers[order], np.arange(answer.k)
+    )
 
 
 def _clarity(survey: Survey, answer: Answer) -> float:

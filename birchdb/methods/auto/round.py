@@ -33,7 +33,9 @@ def crowding(entries: Entries, labels: Ints) -> Floats:
         place = np.einsum("ij,j->i", both.mean - centers[a], axis) / half - 1
         # An entry is spread over the line as its rows are, and repeated values count in full.
         blur = np.sqrt(_SLAB**2 + both.ssd / both.n * (6 / half / len(axis)))
-        border, *ends = (both.n @ (np.exp(-(((place - at) / blur) ** 2)) / blur) for at in (0, -1, 1))
+        border, *ends = (
+            both.n @ (np.exp(-(((place - at) / blur) ** 2)) / blur) for at in (0, -1, 1)
+        )
         worst[[a, b]] = np.maximum(worst[[a, b]], border / max(min(ends), np.finfo(float).tiny))
     return worst
 

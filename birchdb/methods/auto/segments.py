@@ -24,7 +24,7 @@ def segment_count(entries: Entries, request: Request) -> int:
 
 
 def segment_centers(entries: Entries, k: int) -> Floats:
-    """Cut across a direction of wide spread, again and again. Far entries pull with a fixed force."""
+    """Cut across a direction of wide spread, again and again. Far entries pull no harder."""
     centers, random = [], np.random.default_rng(0)
     pending: list[tuple[Ints, int]] = [(np.arange(len(entries)), k)]
     while pending:
@@ -35,14 +35,20 @@ def segment_centers(entries: Entries, k: int) -> Floats:
             center = np.einsum("i,ij->j", pulls / pulls.sum(), mean)
             offsets = mean - center
             lengths = np.sqrt(np.einsum("ij,ij->i", offsets, offsets)) + np.finfo(float).tiny
-            pulls = weights / weights.max() * np.minimum(np.average(lengths, weights=pulls) / lengths, 1)
+            pulls = (
+                weights
+                / weights.max()
+                * np.minimum(np.average(lengths, weights=pulls) / lengths, 1)
+            )
         if parts == 1:
             centers.append(center)
             continue
         offsets /= lengths.max()
         direction = random.standard_normal(len(center))
         for _ in range(_TURNS):
-            direction = np.einsum("i,ij->j", pulls**2 / weights * np.einsum("ij,j->i", offsets, direction), offsets)
+            direction = np.einsum(
+                "i,ij->j", pulls**2 / weights * np.einsum("ij,j->i", offsets, direction), offsets
+            )
             direction /= np.abs(direction).max() or 1
         order = np.argsort(np.einsum("ij,j->i", offsets, direction), kind="stable")
         reached, first = np.cumsum(weights[order]), parts // 2

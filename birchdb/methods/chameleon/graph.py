@@ -4,15 +4,12 @@ from typing import NamedTuple
 
 import numpy as np
 import pymetis
-from numba import uint64
 from scipy import sparse
 from scipy.sparse.csgraph import connected_components
 
 from birchdb.arrays import Flags, Floats, Ints
-from birchdb.compiled.jit import kernel
-from birchdb.compiled.threads import map_ranges
 from birchdb.methods.interface import Entries
-from birchdb.methods.shared.pairwise import as_columns, squared_distances, tile_length
+from birchdb.methods.shared.neighbours import nearest_neighbours
 
 NEIGHBOURS = 10
 
@@ -20,7 +17,6 @@ _ONE_SIDED = 0.01  # What an edge counts for when only one end has the other as 
 _IMBALANCE = 500  # In METIS's thousandths: either side of a cut may take up to three quarters.
 _CUT_POWER = 3  # Makes a long cut through thin places cheaper than a short one through a cluster.
 _GREATEST_COST = 10**9
-_ROWS_PER_TASK = 256
 _WEAK = 0.4  # Of the mean closeness in a part.
 
 
@@ -53,53 +49,6 @@ def neighbour_graph(entries: Entries) -> Graph:
     return Graph(
         source, target, np.where(mutual, rows, _ONE_SIDED * rows), rows / length, mutual, spacing
     )
-
-
-def nearest_neighbours(mean: Floats, wanted: int) -> tuple[Ints, Floats]:
-    """Each centre's nearest others and their distances, nearest first."""
-    count, width = mean.shape
-    points, columns = np.array(mean, np.float64, order="C"), as_columns(mean)
-    neighbours, squared = np.zeros((count, wanted), np.int64), np.full((count, wanted), np.inf)
-
-    def search(start: int, stop: int) -> None:
-        row = np.empty(count)
-        _search(points, columns, start, stop, tile_length(width), row, neighbours, squared)
-
-    map_ranges(search, count, _ROWS_PER_TASK)
-    return neighbours, np.sqrt(squared)
-
-
-@kernel(_nrt=False)
-def _search(
-    points: Floats,
-    columns: Floats,
-    start: int,
-    stop: int,
-    tile: int,
-    row: Floats,
-    neighbours: Ints,
-    squared: Floats,
-) -> None:
-    count, wanted = neighbours.shape
-    tiles = -(-count // tile)
-    for turn in range(tiles):
-        left = (start // tile + turn) % tiles * tile  # Entries next in the chain tend to be near.
-        right = min(left + tile, count)
-        for i in range(start, stop):
-            squared_distances(columns, points[i], left, right, row)
-            row[i] = np.inf
-            for block in range(left, right, 64):
-                end, worst, nearer = min(block + 64, right), squared[i, wanted - 1], 0
-                for j in range(uint64(block), uint64(end)):
-                    nearer += row[j] < worst
-                for j in range(block, end if nearer else block):
-                    if row[j] < squared[i, wanted - 1]:
-                        place = wanted - 1
-                        while place and squared[i, place - 1] > row[j]:
-                            squared[i, place] = squared[i, place - 1]
-                            neighbours[i, place] = neighbours[i, place - 1]
-                            place -= 1
-                        squared[i, place], neighbours[i, place] = row[j], j
 
 
 def cut_into_parts(graph: Graph, largest: int, seed: int) -> Ints:

@@ -7,9 +7,10 @@ import numpy as np
 
 from birchdb.arrays import Floats, Ints
 from birchdb.methods.graph.survey import Survey
-from birchdb.methods.shared.overlap import hosts, without_gaps
+from birchdb.methods.shared.overlap import hosts, totals, without_gaps
 
 _FEW_ENTRIES = 10  # So few make a cluster only if there is evidence for it.
+_COARSER = 0.3  # Of evidence, for each level.
 _PRICE_STEPS = 16
 
 
@@ -20,7 +21,7 @@ class Groups(NamedTuple):
 
     @classmethod
     def of(cls, survey: Survey, labels: Ints) -> "Groups":
-        return cls(labels, survey.evidence_for(labels), np.bincount(labels, survey.shares))
+        return cls(labels, survey.evidence_for(labels), totals(labels, survey.shares))
 
     @property
     def k(self) -> int:
@@ -48,9 +49,14 @@ class Ladder:
         self.survey, levels = survey, survey.levels
         self._parents = [hosts(a, b, survey.shares)[0] for a, b in pairwise(levels)]
         self._evidence = [survey.evidence_at(level) for level in range(len(levels))]
+        information = [_information(totals(labels, survey.shares)) for labels in levels]
+        worth = [each * found for each, found in zip(information, self._evidence, strict=True)]
+        # Related groups hold together long after their own borders have blurred. So a community
+        # coarser than the level that is best as a whole needs more evidence, or valleys around it.
+        best = int(np.argmax([each.sum() for each in worth]))
         self._worth = [
-            _information(np.bincount(labels, survey.shares)) * evidence
-            for labels, evidence in zip(levels, self._evidence, strict=True)
+            worth[at] - _COARSER * max(at - best, 0) * information[at] * ~survey.are_basins(labels)
+            for at, labels in enumerate(levels)
         ]
 
     def best(self) -> Groups:
@@ -63,7 +69,7 @@ class Ladder:
         labels[~stays[labels]] = -1
         tidy = survey.tidied(labels)
         source = hosts(tidy, labels + 1, survey.shares)[0] - 1
-        return Groups(tidy, evidence[source], np.bincount(tidy, survey.shares))
+        return Groups(tidy, evidence[source], totals(tidy, survey.shares))
 
     def exactly(self, k: int) -> Ints:
         """The best k: at a price for each cluster that leaves at least k, and merged down."""
@@ -111,7 +117,9 @@ def _merged_down(survey: Survey, labels: Ints, k: int) -> Ints:
         source, target = network.source, network.target
         if not len(source):
             lightest = np.bincount(labels, survey.shares).argmin()
-            closest = hosts(labels, survey.filled(np.where(labels == lightest, -1, labels)), survey.shares)
+            closest = hosts(
+                labels, survey.filled(np.where(labels == lightest, -1, labels)), survey.shares
+            )
             labels = closest[0][labels]
             continue
         ties = network.weight / (network.volume[source] * network.volume[target])

@@ -24,7 +24,9 @@ def cluster(entries: Entries, request: Request) -> Clustering:
     groups = in_range(ladder, ladder.best(), request)
     labels = groups.labels
     if request.earlier:
-        labels = _carried_on(survey, steady.Kept.of(survey, request.earlier, place), groups, request)
+        labels = _carried_on(
+            survey, steady.Kept.of(survey, request.earlier, place), groups, request
+        )
     return by_entries(entries, survey, place, labels)
 
 
@@ -54,4 +56,6 @@ def _carried_on(survey: Survey, kept: steady.Kept, fresh: Groups, request: Reque
     if steady.is_clearly_better(survey, fresh, carried):
         return fresh.labels
     labels = steady.with_merges(survey, carried, fresh.labels, sure, np.zeros(carried.k, bool))
-    return steady.first_allowed(request, survey, kept, steady.settled(survey, kept, labels), fresh.labels)
+    return steady.first_allowed(
+        request, survey, kept, steady.settled(survey, kept, labels), fresh.labels
+    )

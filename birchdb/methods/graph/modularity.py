@@ -12,7 +12,7 @@ from numpy.random import Generator
 
 from birchdb.arrays import Flags, Floats, Ints
 from birchdb.compiled.jit import kernel
-from birchdb.methods.shared.overlap import without_gaps
+from birchdb.methods.shared.overlap import totals, without_gaps
 
 
 class Network(NamedTuple):
@@ -28,7 +28,7 @@ class Network(NamedTuple):
         """An edge that is given twice has the sum of its weights."""
         order = np.argsort(source.astype(np.min_scalar_type(count)), kind="stable")
         starts = np.append(0, np.cumsum(np.bincount(source, minlength=count)))
-        volume = np.bincount(source, weight, count).astype(np.float64)
+        volume = totals(source, weight, count)
         return cls(starts, target[order], weight[order], volume).contracted(np.arange(count))
 
     def within(self, labels: Ints) -> "Network":
@@ -41,7 +41,7 @@ class Network(NamedTuple):
 
     def contracted(self, labels: Ints) -> "Network":
         """One node for each label. The labels have no gaps."""
-        volume = np.bincount(labels, self.volume)
+        volume = totals(labels, self.volume)
         starts = np.zeros(len(volume) + 1, np.int64)
         target, weight = np.empty_like(self.target), np.empty_like(self.weight)
         order, place = np.argsort(labels, kind="stable"), np.full(len(volume), -1)
@@ -80,7 +80,7 @@ def moved(
         resolution,
         np.zeros(count, np.int64) if within is None else within,
         labels,
-        np.bincount(labels, network.volume, count),
+        totals(labels, network.volume, count),
         random.permutation(count),
         np.ones(count, bool),
         np.zeros(count),

@@ -7,6 +7,7 @@ from birchdb.compiled.jit import kernel
 from birchdb.methods.graph.modularity import Network
 from birchdb.methods.shared.neighbours import Neighbours
 
+_RANK_OFFSET = 3
 _TINY = 1e-100
 
 
@@ -21,7 +22,7 @@ def network_of(weights: Floats, near: Neighbours) -> Network:
     ours, theirs = spacing[:, None], spacing[near.entry]
     alike = np.minimum(ours, theirs) / np.maximum(np.maximum(ours, theirs), near.distance)
     root = np.sqrt(weights / weights.max())
-    weight = alike.clip(1e-3) ** 2 * _shared(near) / (np.arange(listed) + 2)
+    weight = alike.clip(1e-3) ** 2 * _shared(near) / (np.arange(listed) + _RANK_OFFSET)
     weight = (weight * root[:, None] * root[near.entry])[real]
     one, other = np.broadcast_to(own, real.shape)[real], near.entry[real]
     source, target = np.concatenate([one, other]), np.concatenate([other, one])
@@ -29,16 +30,17 @@ def network_of(weights: Floats, near: Neighbours) -> Network:
 
 
 def _shared(near: Neighbours) -> Floats:
-    """For each entry and neighbour, the share of their neighbourhoods that they have in common."""
+    """For each entry and neighbour, how many neighbours the two have in common."""
     shared = np.zeros(near.entry.shape)
     _count_shared(near.entry, np.full(len(shared), -1), shared)
-    return shared / (shared.shape[1] + 1)
+    return shared
 
 
 def inverse_dimensions(near: Neighbours) -> Floats:
-    """One over the number of dimensions that the data fills around each entry (Levina and Bickel)."""
+    """One over the dimensions that the data fills around each entry, after Levina and Bickel."""
     distance = near.distance[:, :10] + _TINY
-    return (np.log(distance[:, -1:] / distance).sum(axis=1) / max(distance.shape[1] - 1, 1)).clip(0.01)
+    ratios = np.log(distance[:, -1:] / distance).sum(axis=1)
+    return np.maximum(ratios / max(near.distance[:, :10].shape[1] - 1, 1), 0.01)
 
 
 def among(near: Neighbours, kept: Flags, wanted: int) -> tuple[Neighbours, Ints]:

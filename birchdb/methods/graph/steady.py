@@ -39,14 +39,19 @@ def unmatched(survey: Survey, kept: Kept, fresh: Ints) -> Flags:
 def arrivals(survey: Survey, kept: Kept, fresh: Ints) -> Flags:
     """The fresh clusters that have far fewer old rows than the data as a whole."""
     weights = survey.entries.n
-    return np.bincount(fresh, kept.held) / np.bincount(fresh, weights) < kept.held.sum() / weights.sum() / 2
+    return (
+        np.bincount(fresh, kept.held) / np.bincount(fresh, weights)
+        < kept.held.sum() / weights.sum() / 2
+    )
 
 
 def with_births(survey: Survey, kept: Kept, fresh: Ints, sure: Flags) -> Ints:
     """A fresh cluster that matches no kept one is born if it is `sure`, or made of new rows."""
     born = unmatched(survey, kept, fresh) & (sure | arrivals(survey, kept, fresh))
     labels = np.where(born[fresh], kept.labels.max() + 1 + fresh, kept.labels)
-    return survey.filled(np.where(np.bincount(labels, survey.entries.n)[labels] > survey.least, labels, -1))
+    return survey.filled(
+        np.where(np.bincount(labels, survey.entries.n)[labels] > survey.least, labels, -1)
+    )
 
 
 def with_merges(survey: Survey, carried: Groups, fresh: Ints, sure: Flags, apart: Flags) -> Ints:

@@ -18,9 +18,10 @@ from birchdb.methods.graph.valleys import basins
 from birchdb.methods.interface import Entries
 from birchdb.methods.shared.nearest import nearest
 from birchdb.methods.shared.neighbours import nearest_neighbours
-from birchdb.methods.shared.overlap import hosts, without_gaps
+from birchdb.methods.shared.overlap import hosts, totals, without_gaps
 
-_LISTED = 15
+_LISTED = 20
+_SEARCHED = 30  # Enough that most entries keep a dozen neighbours in a half.
 _DEALS = 4
 _FINEST = 40  # Entries for each unit of resolution. The communities then have about ten.
 _COARSEST = -10  # A power of two.
@@ -36,12 +37,12 @@ class Survey:
         count, width = entries.mean.shape
         self.entries, self.least, self.seed = entries, least, seed
         self.shares = entries.n / entries.n.sum()
-        self._listed = int(np.clip(count // 6, 1, _LISTED))
-        self._wide = nearest_neighbours(entries.mean, min(2 * _LISTED, count - 1))
+        self._listed = int(np.clip(count // 8, 1, _LISTED))
+        self._wide = nearest_neighbours(entries.mean, min(_SEARCHED, count - 1))
         self.spacing = self._wide.distance[:, : min(self._listed, 10)].mean(axis=1)
         self.network = network_of(entries.n, self._wide.first(self._listed))
         self.basins = basins(entries.n, self._wide, width, least)
-        self._thinness = inverse_dimensions(self._wide)
+        self.thinness = inverse_dimensions(self._wide)
         finest = max(int(np.ceil(np.log2(count / _FINEST))), 3)
         self._resolutions = [*2.0 ** np.arange(finest, _COARSEST - 1, -1), 0.0]
         self.levels = self._sweep(self.network.within(self.basins), self._random(0))
@@ -59,8 +60,11 @@ class Survey:
         """The clusters that would be found by a much stricter test than the one that chose them."""
         width = self.entries.mean.shape[1]
         deep = basins(self.entries.n, self._wide, width, self.least, _CAUTION)
-        is_strong = (evidence >= _STRONG) & ~self._coincide(labels, self.basins)
+        is_strong = (evidence >= _STRONG) & ~self.are_basins(labels)
         return is_strong | self._coincide(labels, deep)
+
+    def are_basins(self, labels: Ints) -> Flags:
+        return self._coincide(labels, self.basins)
 
     def tidied(self, labels: Ints) -> Ints:
         """Each entry with the cluster that most of its edges lead to; also those labelled -1."""
@@ -79,9 +83,9 @@ class Survey:
         shares, last = self.shares, len(self._resolutions) - 1
         sizes, members = np.bincount(labels, shares), np.bincount(labels)
 
-        def match(half: Ints) -> tuple[Floats, Floats]:
+        def match(half: Ints) -> tuple[Flags, Floats]:
             host = hosts(labels, half, shares)[0]
-            return half == host[labels], np.bincount(half, shares)[host]
+            return half == host[labels], totals(half, shares)[host]
 
         def support(finer: Ints, coarser: Ints) -> Floats:
             (in_one, one), (in_other, other) = match(finer), match(coarser)
@@ -94,10 +98,10 @@ class Survey:
             return np.mean([support(one[finer], other[coarser]) for one, other in pairs], axis=0)
 
         # Measured on data without groups: chance does best with few entries in few dimensions.
-        thinness = np.minimum(np.bincount(labels, self._thinness) / members, 1)
+        thinness = np.minimum(np.bincount(labels, self.thinness) / members, 1)
         chance = np.minimum(0.15 + 0.75 * thinness + 3 / members, 1)
         evidence = np.max([mean_support(level) for level in levels], axis=0) - chance
-        is_basin = self._coincide(labels, self.basins)
+        is_basin = self.are_basins(labels)
         return np.where(is_basin, np.maximum(evidence, _CERTAIN), evidence)
 
     def _coincide(self, labels: Ints, regions: Ints) -> Flags:
@@ -107,11 +111,11 @@ class Survey:
 
     @cached_property
     def _halves(self) -> list[list[Ints]]:
-        """The levels of each half, with a label for every entry. Halves 2i and 2i + 1 are a deal."""
+        """Each half's levels, with a label for every entry. Halves 2i and 2i + 1 make a deal."""
 
         def sweep(half: int) -> list[Ints]:
             kept = self._random(2, half // 2).permutation(len(self.entries)) % 2 == half % 2
-            near, stand_in = among(self._wide, kept, -(-self._listed * 2 // 3))
+            near, stand_in = among(self._wide, kept, -(-self._listed * 3 // 5))
             network = network_of(self.entries.n[kept], near).within(self.basins[kept])
             return [labels[stand_in] for labels in self._sweep(network, self._random(3, half))]
 

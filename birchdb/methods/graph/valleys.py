@@ -14,7 +14,9 @@ from birchdb.methods.shared.neighbours import Neighbours
 from birchdb.methods.shared.overlap import without_gaps
 
 _LISTED = 10
-_DEPTH = 1.55  # In standard errors of a density.
+# How many neighbours give a density, and how many of its standard errors make a valley. The
+# second pair is for thin curves that lie close together.
+_SCALES = ((10, 1.55), (3, 3.5))
 _LEAST_ERROR = 0.1  # On a lattice, neighbourhoods do not differ at all.
 _MOST_DIMENSIONS = 3  # In more, a neighbourhood's size says little about the density.
 _STRIDE = 1.2  # Of an entry's spacing. A longer edge crosses a gap.
@@ -24,32 +26,48 @@ _TINY = 1e-100
 
 def basins(weights: Floats, wide: Neighbours, width: int, least: float, caution: float = 1) -> Ints:
     """Each entry's region. A region weighs more than `least`."""
-    near = wide.first(min(_LISTED, wide.entry.shape[1]))
-    count, listed = near.entry.shape
-    power = min(1 / np.median(inverse_dimensions(near)), width, _MOST_DIMENSIONS)
-    spacing = np.sqrt((near.distance**2).mean(axis=1)) + _TINY
-    gathered = weights + weights[near.entry].sum(axis=1)
+    found = [
+        _at_scale(weights, wide, width, least, local, caution * depth) for local, depth in _SCALES
+    ]
+    return max(found, key=lambda labels: labels.max())
+
+
+def _at_scale(
+    weights: Floats, wide: Neighbours, width: int, least: float, used: int, depth: float
+) -> Ints:
+    near, local = wide.first(_LISTED), wide.first(used)
+    count, listed = local.entry.shape
+    power = min(1 / np.median(inverse_dimensions(local)), width, _MOST_DIMENSIONS)
+    spacing = np.sqrt((local.distance**2).mean(axis=1)) + _TINY
+    gathered = weights + weights[local.entry].sum(axis=1)
     height = np.log(gathered) - power * np.log(spacing)
     # Counting gives one estimate of the error, and the scatter between neighbourhoods that barely
     # overlap gives another. A thin shape has more places where chance can break it.
-    scatter = 1.2 * np.median(np.abs(height - height[wide.entry[:, -1]]))
+    scatter = 1.2 * np.median(np.abs(height - height[wide.entry[:, : 3 * used][:, -1]]))
     counting = np.sqrt(0.8 * weights.min() / np.median(gathered) + 0.2 / (listed + 1))
     error = max(np.sqrt(scatter * counting), _LEAST_ERROR) * np.sqrt(max(2 / power, 1))
 
     strides = near.distance / np.minimum(spacing[:, None], spacing[near.entry])
     passes = np.minimum(height[:, None], height[near.entry])
     passes -= power * np.log(np.maximum(strides / _STRIDE, 1))
-    passes[strides > _REMOTE] = -np.inf
+    passes[strides > _REMOTE * _LISTED / used] = -np.inf
     order = np.argsort(-passes, axis=None, kind="stable")
     sums = np.column_stack([np.ones(count), weights, weights * height])
     parent, apart = np.arange(count), np.zeros(count, bool)
-    _flood(near.entry, passes, order, caution * _DEPTH * error, least, sums, apart, parent)
+    _flood(near.entry, passes, order, depth * error, least, sums, apart, parent)
     return without_gaps(parent)
 
 
 @kernel(_nrt=False)
 def _flood(
-    entry: Ints, passes: Floats, order: Ints, depth: float, least: float, sums: Floats, apart: Flags, parent: Ints
+    entry: Ints,
+    passes: Floats,
+    order: Ints,
+    depth: float,
+    least: float,
+    sums: Floats,
+    apart: Flags,
+    parent: Ints,
 ) -> None:
     listed = entry.shape[1]
     for edge in order:

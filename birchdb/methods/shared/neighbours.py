@@ -74,7 +74,7 @@ def _search_products(
         row, own = products[i - start], lengths[i]
         for j in range(uint64(len(row))):
             row[j] = own + lengths[j] - 2 * row[j]
-        _keep_nearest(row, i, np.int64(0), len(row), found, squared)
+        _keep_nearest(row, i, len(row) * 0, len(row), found, squared)
 
 
 @subroutine(_nrt=False)

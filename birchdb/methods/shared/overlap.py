@@ -2,7 +2,12 @@
 
 import numpy as np
 
-from birchdb.arrays import Floats, Ints
+from birchdb.arrays import Flags, Floats, Ints
+
+
+def totals(labels: Ints, weights: Floats | Flags, k: int = 0) -> Floats:
+    """The sum of the weights with each label."""
+    return np.bincount(labels, weights, k).astype(np.float64, copy=False)
 
 
 def hosts(labels: Ints, other: Ints, weights: Floats) -> tuple[Ints, Floats]:
