@@ -1,4 +1,4 @@
-# Sourced by the other scripts. Moves to the checkout's root and defines `use_environment`.
+# Sourced by the other scripts. Moves to the checkout's root and defines what sets things up.
 
 cd "$(dirname "${BASH_SOURCE[0]}")/.."
 
@@ -12,6 +12,58 @@ find_python() {
     done
     echo "birchdb needs Python 3.11 or newer. Install it, or set PYTHON to its path." >&2
     return 1
+}
+
+# Only as root: a test script should not ask for a password.
+install_from_debian() {
+    [ "$(id -u)" = 0 ] && command -v apt-get >/dev/null || return 1
+    echo "Installing $* ..." >&2
+    apt-get update -qq || true
+    DEBIAN_FRONTEND=noninteractive apt-get install -qq -y --no-install-recommends "$@" >/dev/null
+}
+
+# The newest that pgvector is built for, or else the major version in POSTGRES_VERSION.
+use_postgres_from_conda_forge() {
+    local conda version=${POSTGRES_VERSION:-newest} home=$PWD/.postgres
+    # Under root the server runs as nobody, who may be unable to reach the checkout.
+    [ "$(id -u)" != 0 ] || home=/opt/birchdb-postgres
+    if [ ! -x "$home/$version/bin/initdb" ]; then
+        local packages=(postgresql pgvector)
+        [ "$version" = newest ] || packages=("postgresql=$version")
+        conda=$(command -v micromamba || command -v mamba || command -v conda) || return 1
+        echo "Installing ${packages[*]} into $home ..." >&2
+        "$conda" create -q -y -p "$home/$version" --override-channels -c conda-forge \
+            "${packages[@]}" || return 1
+    fi
+    export PATH="$home/$version/bin:$PATH"
+}
+
+has_postgres() {
+    [ -n "${BIRCHDB_TEST_POSTGRES_URL:-}" ] ||
+        python -c 'import sys, tests.postgres_server as s; sys.exit(not s.find_binaries())'
+}
+
+has_pgbouncer() {
+    PATH=$PATH:/usr/sbin command -v pgbouncer >/dev/null
+}
+
+# use_servers PACKAGE...: install PostgreSQL, PgBouncer and these, as far as this user may.
+use_servers() {
+    local missing=(${@+"$@"})
+    if [ -z "${BIRCHDB_TEST_POSTGRES_URL:-}" ] && ! use_postgres_from_conda_forge; then
+        if [ -n "${POSTGRES_VERSION:-}" ]; then
+            echo "POSTGRES_VERSION needs micromamba, mamba or conda, and conda-forge." >&2
+            return 1
+        fi
+        has_postgres || missing+=(postgresql)
+    fi
+    has_pgbouncer || missing+=(pgbouncer)
+    if [ ${#missing[@]} -gt 0 ] && ! install_from_debian "${missing[@]}"; then
+        echo "Could not install from the system's packages: ${missing[*]}" >&2
+    fi
+    if [[ " ${missing[*]:-} " = *" postgresql "* ]] && [ -d /usr/lib/postgresql ]; then
+        install_from_debian "postgresql-$(ls -v /usr/lib/postgresql | tail -1)-pgvector" || true
+    fi
 }
 
 # use_environment EXTRAS: activate .venv, with birchdb and these extras installed in it.

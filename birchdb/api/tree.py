@@ -23,7 +23,6 @@ from birchdb.options import (
 )
 from birchdb.results import Condensed, Ingested, Labelled, Maintained, Merged, Run
 from birchdb.runs.publish import latest
-from birchdb.store.db.connection import Store
 from birchdb.summaries.kinds import summary_of
 from birchdb.verbs.info import describe
 from birchdb.verbs.ingest import ingest
@@ -203,7 +202,7 @@ class Tree:
             return other._tree
         if not isinstance(other, tuple | list) or len(other) != 2:
             raise InvalidValueError("merge takes trees, or (database, name) pairs")
-        store = cleanup.enter_context(closing(Store(other[0], self._tree.store.lock_timeout)))
+        store = cleanup.enter_context(closing(self._tree.store.another(other[0])))
         return OpenTree.existing(store, other[1], self._tree.cache_mb)
 
 

@@ -61,6 +61,12 @@ _GENERAL = (
     flag("--json", "Print the result as JSON.", "General"),
     flag("--quiet", "Show no progress or notes.", "General"),
     Option(
+        "--schema",
+        metavar="NAME",
+        help="The PostgreSQL schema for birchdb's tables and views.",
+        title="General",
+    ),
+    Option(
         "--lock-timeout",
         type=click.FloatRange(min=0),
         default=60,
@@ -105,6 +111,7 @@ def verb(app: click.Group, *takes: click.Parameter | type[Options]) -> Callable[
             database: str,
             json: bool,
             quiet: bool,
+            schema: str | None,
             lock_timeout: float,
             cache_mb: float,
             **values: Any,
@@ -119,7 +126,9 @@ def verb(app: click.Group, *takes: click.Parameter | type[Options]) -> Callable[
                 raise click.UsageError(str(error)) from None
             with (
                 terminal.messages(quiet=quiet),
-                birchdb.connect(database, cache_mb=cache_mb, lock_timeout=lock_timeout) as db,
+                birchdb.connect(
+                    database, schema=schema, cache_mb=cache_mb, lock_timeout=lock_timeout
+                ) as db,
             ):
                 if values.get("dry_run"):
                     db._forbid_migration()

@@ -90,7 +90,7 @@ def _require_ageable(access: Access) -> None:
 def _store_policy(tree: OpenTree, given: dict[str, float], report: Maintained) -> None:
     if given.items() <= tree.record.policy.items() or not _does(report, "store the policy"):
         return
-    with tree.writing() as writer:
+    with tree.changing() as writer:
         if given.get("half_life") or ("half_life" in given and writer.record.aged_at):
             with writer.summary(ageing_step=0):  # The time so far passed at the old rate.
                 writer.amend(aged_at=clock.now().timestamp())
@@ -101,7 +101,7 @@ def _tend(tree: OpenTree, report: Maintained) -> None:
     with tree.reading() as access:
         chores = summary_of(access).chores()
     if _does(report, *chores):
-        with tree.writing() as writer:
+        with tree.changing() as writer:
             summary_of(writer).tend()
 
 

@@ -1,7 +1,7 @@
-"""Who may use the relations that a PostgreSQL transaction has created.
+"""Who may read what on PostgreSQL.
 
-Default privileges know nothing of who may read a tree's source, so no relation keeps what they
-gave it. The commit sees to that, whichever code made the relation.
+Default privileges know nothing of who may read a tree's source, so no new relation keeps what
+they gave it. The commit sees to that, whichever code made the relation.
 """
 
 import logging
@@ -30,6 +30,22 @@ def make_private(tx: Transaction) -> None:
             f"default privileges were not applied to birchdb's new tables and views, which hold "
             f"rows' values; grant {roles} what is needed"
         )
+
+
+def report_row_security(tx: Transaction, relation: str, name: str) -> None:
+    """With row_security off, a query that a policy would filter fails, through any view."""
+    tx.sql("SAVEPOINT birchdb")
+    tx.sql("SET LOCAL row_security = off")
+    try:
+        tx.new_cursor().execute(f"SELECT FROM {relation} s LIMIT 0", prepare=False)
+    except tx.driver.ProgrammingError as error:
+        if error.diag.source_function == "check_enable_rls" and name not in tx.reported:
+            tx.reported.add(name)
+            logging.getLogger("birchdb").warning(
+                f"row security applies to {name}, so only the rows that it lets through are read"
+            )
+    tx.sql("ROLLBACK TO birchdb")
+    tx.sql("RELEASE birchdb")
 
 
 def hand_over(tx: Transaction) -> None:

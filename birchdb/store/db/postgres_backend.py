@@ -28,7 +28,7 @@ _CONNECTION_DEFAULTS = {
     "keepalives_count": 3,
     "client_encoding": "utf8",
 }
-_OLDEST_SERVER = 14
+_OLDEST_SERVER = 13
 _SETTINGS = {
     # Keys are compared as text, so their spelling must not follow the role's taste.
     "TimeZone": "UTC",
@@ -43,9 +43,8 @@ _SETTINGS = {
     # A job's length follows from its rows, and only lock_timeout limits its waiting.
     "statement_timeout": "0",
     "idle_in_transaction_session_timeout": "0",
-    "idle_session_timeout": "0",
 }
-_SETTINGS_FROM_17 = {"transaction_timeout": "0"}
+_NEWER_TIMEOUTS = {"idle_session_timeout": 14, "transaction_timeout": 17}  # Since which version.
 # The first schema of the path. But one that is there only as "$user" does not hide the next.
 _HOME = """SELECT current_schemas(false)::text[], coalesce(?::text, (
         SELECT s.nspname::text FROM pg_class c JOIN pg_namespace s ON s.oid = c.relnamespace
@@ -65,6 +64,7 @@ _connected: weakref.WeakSet[Transaction] = weakref.WeakSet()
 class PostgresBackend(Backend):
     def __init__(self, target: URL | Engine, address: str, schema: str | None) -> None:
         self._schema = schema
+        self._reported: set[str] = set()
         self._settings: list[str] = []  # Known after the first connection.
         if isinstance(target, Engine):
             if (target.get_execution_options().get("schema_translate_map") or {}).get(None):
@@ -192,7 +192,7 @@ class PostgresBackend(Backend):
         if not self.is_direct(tx):  # For good: a borrowed connection's own would fail there too.
             driver.prepare_threshold = None
         self._settings = self._settings or self._choose_settings(tx)
-        tx.schema = self._schema
+        tx.schema, tx.reported = self._schema, self._reported
         if self.is_direct(tx) and not self.is_borrowed:
             _last_rows(tx, "; ".join(f"SET {setting}" for setting in self._settings))
 
@@ -207,7 +207,9 @@ class PostgresBackend(Backend):
             raise StorageError(f"{self.address}: permission denied for schema {schema}")
         self._schema = schema
         search = ", ".join(map(quote, dict.fromkeys([schema] * bool(schema) + path))) or "''"
-        wanted = _SETTINGS | (_SETTINGS_FROM_17 if server >= 17 else {})
+        wanted = _SETTINGS | {
+            name: "0" for name, since in _NEWER_TIMEOUTS.items() if server >= since
+        }
         return [f"search_path = {search}", *(f"{name} = '{wanted[name]}'" for name in wanted)]
 
     def _is_fresh(self, tx: Transaction) -> bool:
