@@ -3,11 +3,12 @@
 from contextlib import ExitStack
 from dataclasses import replace
 
+from birchdb.changes.append.reader import LocalReader
 from birchdb.changes.append.tracker import AppendTracker
 from birchdb.changes.cursor.tracker import CursorTracker, by_cursor, followed_by
-from birchdb.changes.dask.routing import Partitioned
-from birchdb.changes.dask.tracker import PartitionTracker
+from birchdb.changes.dask.reader import PartitionReader
 from birchdb.changes.inputs import Input, require
+from birchdb.changes.keyed.files import KeyedFilesTracker
 from birchdb.changes.keyed.tracker import KeyedTracker
 from birchdb.changes.load import Load
 from birchdb.changes.tracker import Tracker
@@ -18,17 +19,20 @@ def choose_tracker(
     tree: OpenTree,
     cleanup: ExitStack,
     found: Input | None,
-    partitions: Partitioned | None,
+    scheduler: str | None,
     load: Load | None,
 ) -> Tracker:
     """`load` is the ingest that it is for, if any. That may be a tree's first."""
     layout = tree.record.layout
-    if partitions:
-        return PartitionTracker(tree, cleanup, partitions)
+    if found and (scheduler or found.is_collection):
+        return AppendTracker(tree, found, PartitionReader(tree, cleanup, found, scheduler))
+    # A snapshot is all its files together.
+    by_file = found and found.files and load and load.options.mode != "snapshot"
+    keyed = KeyedFilesTracker if by_file else KeyedTracker
     if load and load.options.cursor:
         return by_cursor(tree, cleanup, load)
     if layout and layout.tracks_rows:
-        return KeyedTracker(tree, cleanup, found)
+        return keyed(tree, cleanup, found)
     found = require(found, tree)
     if found.table and layout:
         if cursor := followed_by(tree, found, by_rows=bool(load and not load.options.as_new)):
@@ -38,5 +42,5 @@ def choose_tracker(
     elif load and not layout and (found.table or load.columns.key):
         with load.opened(found):
             if load.plan.layout.tracks_rows:
-                return KeyedTracker(tree, cleanup, found)
-    return AppendTracker(tree, cleanup, found)
+                return keyed(tree, cleanup, found)
+    return AppendTracker(tree, found, LocalReader(tree, cleanup))

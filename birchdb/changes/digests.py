@@ -46,7 +46,7 @@ def hashes_of(arrays: Iterable[NDArray[Any]]) -> Hashes:
     """One for each row of arrays that stand side by side: doubles, int64 or objects."""
     hashes: Any = np.uint64(0)
     for array in arrays:
-        hashes = _mixed(hashes + _words(array))
+        hashes = mixed(hashes + _words(array))
     return hashes
 
 
@@ -57,7 +57,7 @@ def _words(array: NDArray[Any]) -> Hashes:
     if array.dtype.kind != "f":
         return array.view(np.uint64)
     rows = array[:, None] if array.ndim == 1 else array
-    factors = _mixed(np.arange(rows.shape[1], dtype=np.uint64)) | 1
+    factors = mixed(np.arange(rows.shape[1], dtype=np.uint64)) | 1
     words = np.empty(len(rows), np.uint64)
     step = max(_CELLS_AT_ONCE // rows.shape[1], 1)
     for start in range(0, len(rows), step):
@@ -67,7 +67,7 @@ def _words(array: NDArray[Any]) -> Hashes:
     return words
 
 
-def _mixed(words: Any) -> Hashes:
+def mixed(words: Any) -> Hashes:
     """SplitMix64."""
     words = words + np.uint64(0x9E3779B97F4A7C15)
     words = (words ^ (words >> 30)) * np.uint64(0xBF58476D1CE4E5B9)
@@ -79,8 +79,8 @@ def extended(digest: str, position: int, batch: Batch) -> str:
     """The digest of the first `position` rows, carried on over a batch. No rows have ""."""
     if not len(batch):
         return digest
-    places = _mixed(np.arange(position, position + len(batch), dtype=np.uint64))
-    added = int(_mixed(row_hashes(batch) ^ places).sum())
+    places = mixed(np.arange(position, position + len(batch), dtype=np.uint64))
+    added = int(mixed(row_hashes(batch) ^ places).sum())
     return f"{(int(digest or '0', 16) + added) % 2**64:016x}"
 
 

@@ -2,16 +2,21 @@
 
 from __future__ import annotations
 
+import glob
 import os
 import shutil
 import sys
 import tempfile
-from collections.abc import Iterable, Iterator
+import time
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 from birchdb.changes.file_digests import file_digests
+from birchdb.changes.joined import JoinedSource
+from birchdb.changes.listing import is_many, list_files
 from birchdb.errors import InvalidValueError, SourceError
 from birchdb.handle.open_tree import OpenTree
 from birchdb.limits import MAX_LINE_BYTES
@@ -21,10 +26,11 @@ from birchdb.sources.interface import Source
 from birchdb.store.db.connection import Store
 from birchdb.store.db.user_tables import Query
 from birchdb.store.layout import Layout
-from birchdb.store.marks import Content
+from birchdb.store.records import Place
 from birchdb.store.source_tables import table_name
 from birchdb.tree.settings import TreeSettings
 
+_REST_SECONDS = 2
 _FOR_EVERY_SOURCE: tuple[str, ...] = ("missing", "max_missing", "batch_size")
 _FOR_ONE_SOURCE = ("mode", "cursor", "lookback")
 
@@ -38,14 +44,19 @@ class Input:
     store: Store | None = None  # The table's database.
     is_stream: bool = False
     address: dict[str, Any] | None = None  # What finds it again; None if nothing can.
-    _status: tuple[int, ...] = ()  # The file's size, time and inode when it was first looked at.
+    files: list[Input] | None = None  # Those of a folder, a pattern or a list.
+    is_one_of_many: bool = False
+    is_collection: bool = False  # Of Dask's.
+    _status: tuple[int, ...] = ()  # The file's size, times and inode when it was first looked at.
     _n_bytes: int = 0  # How much of it this job reads.
     _digests: dict[int, str] = field(default_factory=dict)  # Of its first bytes.
     _is_lines: bool = False
 
     @property
     def path(self) -> str | None:
-        is_file = isinstance(self.data, str) and (self._status or os.path.isfile(self.data))
+        is_file = isinstance(self.data, str) and (
+            self._status or self.is_one_of_many or os.path.isfile(self.data)
+        )
         return self.data if is_file else None
 
     @property
@@ -57,16 +68,34 @@ class Input:
             self.look_again()
         return self._n_bytes, self._digests_at([self._n_bytes])[self._n_bytes]
 
-    def settled_print(self) -> tuple[int, str] | tuple[None, None]:
-        """The same, once the file has been parsed."""
-        self.require_unchanged()
-        return self.file_print
+    @property
+    def status(self) -> str | None:
+        """What stands for a file's bytes, once they are older than a clock's coarsest tick."""
+        status = self._status or self._status_now()
+        if time.time() - status[-1] / 1e9 < _REST_SECONDS or (
+            self._status and self._n_bytes != status[0]
+        ):
+            return None
+        return f"{status}{self._salt.decode()}"
 
-    def look_again(self) -> None:
+    def holds(self, place: Place) -> bool:
+        """Whether the file is just what was counted there."""
+        size = self._n_bytes if self._status else self._status_now()[0]
+        return size == place.n_bytes and self.file_print == (place.n_bytes, place.digest)
+
+    def place(self, n_rows: int) -> Place | None:
+        """None for what cannot be found again."""
+        if not self.address:
+            return None
+        n_bytes, digest = self.file_print
+        return Place(self.name, None, n_rows, n_bytes, digest, digest and self.status, self.address)
+
+    def look_again(self, length: int | None = None) -> None:
+        """The digest of a file's first `length` bytes will be wanted too."""
         if self.path and self.has_changed():
             self._status, self._digests = self._status_now(), {}
             self._n_bytes = self._status[0]
-            self._digests_at([self._n_bytes])
+            self._digests_at([self._n_bytes, min(length or 0, self._n_bytes)])
 
     def has_changed(self) -> bool:
         return self.path is not None and self._status_now() != self._status
@@ -76,16 +105,10 @@ class Input:
         if self._status and self.has_changed() and self._hashed(self._digests) != self._digests:
             raise SourceError(f"{self.name} changed while it was being read; run again")
 
-    def begins_with(self, content: Content) -> bool:
-        return self.longest_beginning([content]) is not None
-
-    def longest_beginning(self, contents: Iterable[Content]) -> Content | None:
-        """Of the contents whose bytes are this file's first."""
-        size = self.file_print[0] or 0
-        sized = [(each.n_bytes, each) for each in contents if each.n_bytes and each.n_bytes <= size]
-        digests = self._digests_at([n_bytes for n_bytes, _ in sized])
-        matches = (each for n_bytes, each in sized if digests[n_bytes] == each.bytes_digest)
-        return max(matches, key=lambda content: content.n_rows, default=None)
+    def begins_with(self, n_bytes: int | None, digest: str | None) -> bool:
+        if not n_bytes or n_bytes > (self.file_print[0] or 0):
+            return False
+        return self._digests_at([n_bytes])[n_bytes] == digest
 
     def ends_mid_line(self) -> bool:
         """Whether this is a text file whose last line may still be being written."""
@@ -116,6 +139,12 @@ class Input:
             with self.store.read() as tx:
                 yield TableSource(tx, self.table, self.store.address, baskets=baskets)
             return
+        if self.files:
+            with self.files[0].opened(kind) as first:
+                yield JoinedSource(
+                    self.name, first, [partial(each.opened, kind) for each in self.files]
+                )
+            return
         from birchdb.sources.open import ReadOptions, is_plain_text, open_source
 
         options = ReadOptions(
@@ -124,7 +153,7 @@ class Input:
             start=start,
             stop=self._n_bytes if self._status else None,
         )
-        name = self.name if self.is_stream else None
+        name = self.name if self.is_stream or (self.is_one_of_many and not self.path) else None
         if self.path:
             self._is_lines = is_plain_text(self.path, options, name or self.path)
         if start and not self._is_lines:
@@ -134,18 +163,21 @@ class Input:
     def _status_now(self) -> tuple[int, ...]:
         with self._explained():
             status = os.stat(self.data)
-        return status.st_size, status.st_mtime_ns, status.st_ino
+        return status.st_size, status.st_ino, status.st_mtime_ns, status.st_ctime_ns
 
     def _digests_at(self, lengths: list[int]) -> dict[int, str]:
         if unknown := set(lengths) - self._digests.keys():
             self._digests |= self._hashed(unknown)
         return self._digests
 
-    def _hashed(self, lengths: Iterable[int]) -> dict[int, str]:
+    @property
+    def _salt(self) -> bytes:
         """The same bytes are other rows under other options, such as another sheet."""
-        salt = "".join(map(repr, sorted(self.options.items()))).encode()
+        return "".join(map(repr, sorted(self.options.items()))).encode()
+
+    def _hashed(self, lengths: Iterable[int]) -> dict[int, str]:
         with self._explained():
-            return file_digests(self.data, lengths, salt)
+            return file_digests(self.data, lengths, self._salt)
 
     def _last_bytes(self, count: int) -> bytes:
         with self._explained(), open(self.data, "rb") as file:
@@ -182,7 +214,9 @@ def resolved(tree: OpenTree, source: Any, options: ReadingOptions) -> Iterator[I
         elif hasattr(source, "read") and not hasattr(source, "shape"):
             yield _stream("stream", getattr(source, "buffer", source), options, stack)
         elif isinstance(source, str | os.PathLike):
-            yield _file(os.fspath(source), options, stored)
+            yield _files([source], options, stored)
+        elif _is_paths(source):
+            yield _files(source, options, stored)
         else:
             yield Input("frame" if hasattr(source, "columns") else "array", source, options.given())
 
@@ -248,17 +282,43 @@ def require(found: Input | None, tree: OpenTree) -> Input:
     return found
 
 
-def _file(typed: str, options: ReadingOptions, stored: dict[str, Any]) -> Input:
+def file_input(path: str, options: dict[str, Any]) -> Input:
+    return Input(_file_name(path, options), path, options, address={"path": path, **options})
+
+
+def _file_name(path: str, options: dict[str, Any]) -> str:
+    name = path.encode(errors="backslashreplace").decode()
+    return f"{name} [{options['sheet']}]" if "sheet" in options else name
+
+
+def _is_paths(source: Any) -> bool:
+    if not (isinstance(source, list | tuple) and source):
+        return False
+    return all(isinstance(each, str | os.PathLike) for each in source)
+
+
+def _files(typed: Sequence[Any], options: ReadingOptions, stored: dict[str, Any]) -> Input:
+    paths = [_absolute(os.fspath(each)) for each in typed]
+    where = paths if len(paths) > 1 else paths[0]
+    given = (options.over(stored) if stored.get("path") == where else options).given()
+    if len(paths) == 1 and not is_many(paths[0]):
+        return file_input(paths[0], given)
+    files = [file_input(path, given) for path in list_files(paths)]
+    for each in files:
+        each.is_one_of_many = True
+    name = _file_name(paths[0], given) + f" and {len(paths) - 1:,} more" * (len(paths) > 1)
+    return Input(name, None, given, address={"path": where, **given}, files=files)
+
+
+def _absolute(typed: str) -> str:
     if "://" in typed:
         raise SourceError("a source is a local file; for another database, use --source-db")
-    path = os.path.abspath(os.path.expanduser(typed))
-    if not os.path.exists(path):
+    path = os.path.expanduser(typed)
+    if os.path.exists(path):
+        return os.path.abspath(path)
+    if not is_many(path):
         raise SourceError(f"there is no file {typed}")
-    given = (options.over(stored) if stored.get("path") == path else options).given()
-    name = path.encode(errors="backslashreplace").decode()
-    if "sheet" in given:
-        name += f" [{given['sheet']}]"
-    return Input(name, path, given, address={"path": path, **given})
+    return os.path.normpath(os.path.join(glob.escape(os.getcwd()), path))
 
 
 def _stream(name: str, stream: Any, options: ReadingOptions, stack: ExitStack) -> Input:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import chain, islice
 from typing import Any
 
@@ -14,15 +14,15 @@ from birchdb.changes.inputs import Input, blank_report, source_to_store
 from birchdb.changes.keyed.edits import count_edits, delete_rows, upsert_rows
 from birchdb.changes.parsed import ParsedRows, default_batch_size
 from birchdb.encoding.encoder import Encoder, counted
-from birchdb.encoding.plan import Plan, plan_ingest
+from birchdb.encoding.plan import Plan, plan_ingest, require_same_columns, select
 from birchdb.errors import InvalidValueError
 from birchdb.handle.job import Job
 from birchdb.handle.open_tree import OpenTree, Writer
-from birchdb.handle.tree_options import kind_of
+from birchdb.handle.tree_options import kind_of, require_agreement
 from birchdb.options import ColumnOptions, IngestOptions
 from birchdb.progress import track
 from birchdb.results import Ingested
-from birchdb.sources.interface import Batch, Source
+from birchdb.sources.interface import Batch, Selection, Source
 from birchdb.summaries.kinds import summary_of
 
 
@@ -37,11 +37,16 @@ class Load:
     options: IngestOptions
     tree_options: dict[str, Any]
     dry_run: bool = False
+    source: Input = field(init=False)  # As it was given; `input` may be one of its files.
     plan: Plan = field(init=False)
     encoder: Encoder = field(init=False)
     report: Ingested = field(init=False)
     n_due: int | None = None  # The rows to add, where the tracker knows.
     to_remember: dict[str, Any] = field(default_factory=dict)  # Stored with the source.
+    _planned_on: str | None = None
+
+    def __post_init__(self) -> None:
+        self.source = self.input
 
     @property
     def rows_per_commit(self) -> int:
@@ -56,12 +61,29 @@ class Load:
             raise InvalidValueError(f"missing={options.missing} is for numbers, not categories")
         means = self._means() if options.missing == "mean" else None
         with found.opened(kind, start) as source:
-            self.plan = plan = plan_ingest(record, source, self.columns, self.tree_options, options)
-            self.encoder = Encoder(plan.layout, source.name, options.missing or "skip", means)
-            if "report" not in vars(self):  # A load that was overtaken keeps its counts.
-                self.report = blank_report(plan.layout, plan.settings, self.input, options)
-                self.report.skipped_columns = plan.skipped_columns
+            if record.layout or self._planned_on in (None, found.name):
+                self._planned_on = found.name
+                plan = plan_ingest(record, source, self.columns, self.tree_options, options)
+            else:  # A new tree's later file.
+                selection = select(replace(record, layout=self.plan.layout), source)
+                plan = replace(self.plan, selection=selection)
+            self._take(plan, means)
             yield source
+
+    def take_stored_plan(self) -> None:
+        """For a source of which nothing needs to be opened."""
+        record = self.tree.record
+        assert record.settings
+        require_agreement(record, self.tree_options)
+        require_same_columns(record, self.columns)
+        self._take(Plan(record.shape, record.settings, Selection()), None)
+
+    def _take(self, plan: Plan, means: list[float] | None) -> None:
+        self.plan = plan
+        self.encoder = Encoder(plan.layout, self.input.name, self.options.missing or "skip", means)
+        if "report" not in vars(self):  # A load that was overtaken keeps its counts.
+            self.report = blank_report(plan.layout, plan.settings, self.source, self.options)
+            self.report.skipped_columns = plan.skipped_columns
 
     def accept(self, rows: ParsedRows, source_rows: int, earlier: int = 0) -> None:
         """`earlier` counts the source's incomplete rows that were not read this time."""
@@ -90,7 +112,7 @@ class Load:
         self.plan.adopt(writer)
         if self.job.verb != "insert":
             stored = source_to_store(
-                writer.record.source, self.input, self.options, self.encoder.means
+                writer.record.source, self.source, self.options, self.encoder.means
             )
             writer.amend(source=stored | self.to_remember)
         with change.move(writer) as are_new:

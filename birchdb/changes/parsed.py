@@ -1,14 +1,13 @@
 """A source read once: every row checked, counted and spooled before anything is written."""
 
-from bisect import bisect_right
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any, Self
 
 import numpy as np
 
-from birchdb.changes.digests import Opening, extended
+from birchdb.arrays import Flags
 from birchdb.changes.inputs import Input
 from birchdb.changes.spool import RowSpool
 from birchdb.encoding.encoder import Encoder, usable
@@ -18,7 +17,6 @@ from birchdb.handle.open_tree import OpenTree
 from birchdb.progress import track
 from birchdb.sources.interface import Batch
 from birchdb.store.layout import Layout
-from birchdb.store.marks import Content
 
 
 def default_batch_size(layout: Layout) -> int:
@@ -27,58 +25,49 @@ def default_batch_size(layout: Layout) -> int:
 
 
 class ParsedRows:
-    """`digested` is for a source that is to be recognised by its rows."""
+    """Of one source, or of its files one after the other."""
 
-    def __init__(self, encoder: Encoder, *, digested: bool = True) -> None:
-        self.encoder = encoder
-        self._digested = digested
-        self._spool = RowSpool()
-        self.clear()
-
-    def clear(self, after: Content | None = None, opening: str | None = None) -> None:
-        """Begin again: with no rows, or with the tail of a source whose other rows are known."""
-        self.first_row = after.n_rows if after else 0
+    def __init__(self, encoder: Encoder, digested: bool = False) -> None:
+        self.layout = encoder.layout
         self.n_incomplete = 0
-        self._spool.close()
-        self._spool = RowSpool(self.first_row)
-        self._digests = [after.rows_digest if after else ""]  # Up to each batch in the spool.
-        self._opening = Opening(opening)
-        self._holes = np.zeros(self.encoder.layout.width, np.int64)
-        self._sums = np.zeros(self.encoder.layout.width)
+        self._encoder = encoder
+        self._spool = RowSpool()
+        self._holes = np.zeros(self.layout.width, np.int64)
+        self._sums = np.zeros(self.layout.width)
+
+    opening = None
+
+    def clear(self) -> None:
+        vars(self).update(vars(ParsedRows(self._encoder)))
 
     @property
     def n_rows(self) -> int:
         return self._spool.starts[-1]
 
     @property
-    def digest(self) -> str:
-        return self._digests[-1]
+    def encoder(self) -> Encoder:
+        """With the means of these rows, if it needs some and has none."""
+        encoder = self._encoder
+        if encoder.missing != "mean" or encoder.means is not None or not self.n_rows:
+            return encoder
+        if (empty := np.flatnonzero(self._holes == self.n_rows)).size:
+            name = self.layout.feature_names[empty[0]]
+            raise SourceError(
+                f"column {name!r} of {encoder.source} has no values to take a mean of"
+            )
+        return replace(encoder, means=(self._sums / (self.n_rows - self._holes)).tolist())
 
-    @property
-    def opening(self) -> str | None:
-        return self._opening.digest
-
-    @property
-    def is_distinctive(self) -> bool:
-        return self.opening is not None
-
-    def read(self, batches: Iterable[Batch]) -> None:
-        with track(f"Reading {self.encoder.source}") as advance:
+    def read(self, batches: Iterable[Batch], name: str | None = None, first_row: int = 0) -> None:
+        """Messages give the name, and number the rows on from `first_row`."""
+        encoder = replace(self._encoder, source=name or self._encoder.source)
+        with track(f"Reading {encoder.source}") as advance:
             for batch in filter(len, batches):
-                self._add(batch)
+                self._add(*encoder.checked(batch, first_row))
+                first_row += len(batch)
                 advance(len(batch))
-        encoder, count = self.encoder, self.n_rows - self.first_row
-        if encoder.missing == "mean" and encoder.means is None and count:
-            if (empty := np.flatnonzero(self._holes == count)).size:
-                name = encoder.layout.feature_names[empty[0]]
-                raise SourceError(
-                    f"column {name!r} of {encoder.source} has no values to take a mean of"
-                )
-            self.encoder = replace(encoder, means=(self._sums / (count - self._holes)).tolist())
 
-    def _add(self, batch: Batch) -> None:
-        encoder = self.encoder
-        batch, holes = encoder.checked(batch, self.n_rows)
+    def _add(self, batch: Batch, holes: Flags | None) -> None:
+        encoder = self._encoder
         if holes is not None:
             self._holes += holes.sum(axis=0)
         if holes is not None or batch.weights is not None:
@@ -90,14 +79,11 @@ class ParsedRows:
             self.n_incomplete += int((~usable(encoder.layout, Batch(values, [], weights))).sum())
         if encoder.missing == "mean" and encoder.means is None:
             self._sums += np.nansum(batch.values, axis=0)
-        self._opening.update(batch)
-        if self._digested:
-            self._digests.append(extended(self.digest, self.n_rows, batch))
         self._spool.append(batch)
 
     @property
     def missing_counts(self) -> dict[str, int]:
-        names = self.encoder.layout.feature_names
+        names = self.layout.feature_names
         return {names[column]: int(self._holes[column]) for column in np.flatnonzero(self._holes)}
 
     def require_enough_values(self, max_missing: float, source_rows: int, earlier: int = 0) -> None:
@@ -111,43 +97,23 @@ class ParsedRows:
                 "columns, fill them with --missing mean, or raise --max-missing"
             )
 
-    def digests_at(self, lengths: Iterable[int]) -> dict[int, str]:
-        """The digest of the first n rows, for each n that this reading reaches."""
-        starts, digests = self._spool.starts, {self.n_rows: self.digest}
-        position, digest = -1, ""
-        for length in sorted({n for n in lengths if self.first_row <= n < self.n_rows}):
-            part = bisect_right(starts, length) - 1
-            if position < starts[part]:
-                position, digest = starts[part], self._digests[part]
-            if position < length:
-                digest = extended(digest, position, self._spool.rows(position, length))
-            position, digests[length] = length, digest
-        return digests
-
-    def digests_in_order(self, columns: Sequence[int], lengths: Iterable[int]) -> dict[int, str]:
-        """As `digests_at`, had the features come in this order. A tail alone gives none."""
-        digests, digest, position = {}, "", 0
-        for length in sorted(n for n in lengths if n <= self.n_rows and not self.first_row):
-            while position < length:
-                stop = min(position + default_batch_size(self.encoder.layout), length)
-                batch = self._spool.rows(position, stop)
-                batch = replace(batch, values=batch.values.take(columns, axis=1))
-                digest, position = extended(digest, position, batch), stop
-            digests[length] = digest
-        return digests
-
     def key_batches(self) -> Iterator[list[Any]]:
         return (batch.keys for batch in self._spool.without_numbers())
 
     def batches(
-        self, size: int | None = None, start: int = 0, stop: int | None = None
+        self,
+        size: int | None = None,
+        start: int = 0,
+        stop: int | None = None,
+        *,
+        filled: bool = True,
     ) -> Iterator[Batch]:
         """The rows from `start` on, with missing values filled."""
-        assert start >= self.first_row
-        size = size or default_batch_size(self.encoder.layout)
+        size = size or default_batch_size(self.layout)
         stop = self.n_rows if stop is None else stop
         for first in range(start, stop, size):
-            yield self.encoder.filled(self._spool.rows(first, min(first + size, stop)))
+            rows = self._spool.rows(first, min(first + size, stop))
+            yield self.encoder.filled(rows) if filled else rows
 
     def __enter__(self) -> Self:
         return self

@@ -6,11 +6,13 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
+from birchdb.changes.append.merging import carry_records
 from birchdb.changes.inputs import table_label
 from birchdb.errors import ConflictError, SourceError
 from birchdb.handle.open_tree import Access, Writer
 from birchdb.store import marks
 from birchdb.store.marks import KEYED_ROWS, Mark
+from birchdb.store.records import RecordStore
 from birchdb.store.source_tables import table_name
 
 _TABLE_LABEL = re.compile(
@@ -85,6 +87,19 @@ class Provenance:
                 column_order=None if order == unchanged else order,
             )
             marks.save_content(writer.tx, writer.tree_id, carried)
+
+    def carry_records(self, positions: list[int]) -> None:
+        """Marks are set against records by where they were read, since nothing else compares."""
+        source, writer = self.source, self.writer
+        theirs = [place.path for place in RecordStore(source.tx, source.tree_id).places()]
+        ours = {place.path for place in RecordStore(writer.tx, writer.tree_id).places()}
+        marked = {name for mark in _counted(writer) for name in (mark.source, mark.path)}
+        for name in {*map(self._from_home, theirs)} & marked | ours & {
+            *map(self._place, _counted(source))
+        }:
+            raise self._shared(str(name))
+        if shared := carry_records(self.source, self.writer, positions):
+            raise self._shared(shared)
 
     def _place(self, mark: Mark) -> str:
         """Where a mark's source was last read, as the new home names it."""

@@ -72,8 +72,8 @@ class Spool(Generic[Item]):
 class RowSpool:
     """Rows on disk, to read back in any ranges. Numbers lie flat, so that no range is joined."""
 
-    def __init__(self, first_row: int = 0) -> None:
-        self.starts = [first_row]  # Of each batch, and of the next.
+    def __init__(self) -> None:
+        self.starts = [0]  # Of each batch, and of the next.
         self._numbers = _scratch_file()
         self._width = 0
         self._rest: Spool[Batch] = Spool()
@@ -101,7 +101,7 @@ class RowSpool:
         )
         if not self._width:
             return rest
-        values = self._stored((start - starts[0]) * self._width, (stop - start) * self._width)
+        values = self._stored(start * self._width, (stop - start) * self._width)
         return replace(rest, values=values.reshape(-1, self._width))
 
     def without_numbers(self) -> Iterator[Batch]:

@@ -7,7 +7,7 @@ from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from birchdb.changes.dask.routing import Partitioned, partitioned
+from birchdb.changes.dask.routing import collection, scheduler_for
 from birchdb.changes.inputs import (
     Input,
     blank_report,
@@ -16,6 +16,7 @@ from birchdb.changes.inputs import (
     source_to_store,
     with_stored,
 )
+from birchdb.changes.places import Survey
 from birchdb.changes.tracker import OvertakenError, Position, Tracker
 from birchdb.encoding.plan import require_same_columns
 from birchdb.handle.job import Job
@@ -38,9 +39,10 @@ def tracking(
     """The source that was given, or else the stored one."""
     tree.refresh()
     with ExitStack() as cleanup:
-        parts = partitioned(tree, source, reading, workers)
-        found = parts.input if parts else cleanup.enter_context(resolved(tree, source, reading))
-        yield Tracked(tree, cleanup, found, parts)
+        found = collection(source, reading) or cleanup.enter_context(
+            resolved(tree, source, reading)
+        )
+        yield Tracked(tree, cleanup, found, scheduler_for(tree, found, workers.scheduler))
 
 
 @dataclass
@@ -50,9 +52,13 @@ class Tracked:
     tree: OpenTree
     cleanup: ExitStack
     found: Input | None = None
-    partitions: Partitioned | None = None
+    scheduler: str | None = None
     _tracker: Tracker | None = None
     _positions: dict[str, Position] | None = None
+
+    @property
+    def has_parts(self) -> bool:
+        return bool(self.found and (self.found.files or self.found.is_collection))
 
     @property
     def tracker(self) -> Tracker:
@@ -91,7 +97,9 @@ class Tracked:
     def _load(self, load: Load) -> Ingested:
         while True:
             self.tree.refresh()
-            self._tracker = self._choose(load)
+            tracker = self._choose(load)
+            if self._tracker is None or type(tracker) is not type(self._tracker):
+                self._tracker = tracker  # Or else it keeps what it has read.
             with suppress(OvertakenError):
                 load.perform(self._tracker.changes(load))
                 return load.report
@@ -105,24 +113,26 @@ class Tracked:
     ) -> Ingested | None:
         """The same bytes again need no parsing, nor any of the imports that go with it."""
         record = self.tree.record
-        if self.partitions or not (record.layout and record.settings and found.file_print[1]):
+        if not (record.layout and record.settings and (found.files or found.path)):
             return None
         require_agreement(record, tree_options)
         require_same_columns(record, columns)
         report = blank_report(record.layout, record.settings, found, options)
         if source_to_store(record.source, found, options, None) != record.source:
             return None
-        with self.tree.reading() as access:
-            tx, tree_id, digest = access.tx, access.tree_id, found.file_print[1]
-            if record.layout.tracks_rows:
-                return report if marks.synced_file(tx, tree_id) == digest else None
-            for content in marks.contents_with_bytes(tx, tree_id, digest):
-                if marks.find_mark(tx, tree_id, content.source).rows_done >= content.n_rows:
-                    self._positions = {content.source: content.position}
-                    return report
-        return None
+        if record.source.get("scheduler") != (self.scheduler or record.source.get("scheduler")):
+            return None
+        if record.layout.tracks_rows and not found.files:
+            with self.tree.reading() as access:
+                synced = marks.synced_file(access.tx, access.tree_id)
+            return report if synced == found.file_print[1] else None
+        survey = Survey.of(self.tree, found, as_new=bool(options.as_new))
+        if survey.changed or survey.at_rest or report.mode == "snapshot":
+            return None
+        self._positions = survey.positions
+        return report
 
     def _choose(self, load: Load | None) -> Tracker:
         from birchdb.changes.choice import choose_tracker
 
-        return choose_tracker(self.tree, self.cleanup, self.found, self.partitions, load)
+        return choose_tracker(self.tree, self.cleanup, self.found, self.scheduler, load)

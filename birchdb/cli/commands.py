@@ -18,7 +18,12 @@ from birchdb.options import (
 
 TREE = click.Argument(["tree"])
 ANY_TREE = click.Argument(["tree"], required=False)
-SOURCE = click.Argument(["source"], required=False)
+SOURCE = click.Argument(
+    ["source"],
+    nargs=-1,
+    callback=lambda _, __, paths: list(paths) if len(paths) > 1 else next(iter(paths), None),
+)
+Source = str | list[str] | None
 DRY_RUN = flag("--dry-run", "Say what would change, and write nothing.")
 
 
@@ -27,8 +32,8 @@ DRY_RUN = flag("--dry-run", "Say what would change, and write nothing.")
 def app() -> None:
     """Cluster tables and files that keep growing, and query the result in plain SQL.
 
-    DATABASE is a SQLite path or a postgresql:// URL. SOURCE is a file, or - for standard input;
-    without it or --table, a verb takes the tree's stored source.
+    DATABASE is a SQLite path or a postgresql:// URL. SOURCE is one or more files, a folder, a
+    quoted pattern, or - for standard input; without it or --table, a verb takes the stored source.
 
     \b
       birchdb run shop.db segments --table customers -k 8
@@ -37,13 +42,13 @@ def app() -> None:
 
 
 @verb(app, TREE, SOURCE, *RUN_OPTIONS)
-def run(call: Call, tree: str, source: str | None) -> None:
+def run(call: Call, tree: str, source: Source) -> None:
     """Ingest, cluster and label. Later calls reuse the stored source and options."""
     call.answer(call.db.run(tree, source, **call.options), summaries.run)
 
 
 @verb(app, TREE, SOURCE, DRY_RUN, *INGEST_OPTIONS)
-def ingest(call: Call, tree: str, source: str | None, dry_run: bool) -> None:
+def ingest(call: Call, tree: str, source: Source, dry_run: bool) -> None:
     """Add a source's rows to the tree, each exactly once."""
     call.answer(call.db.ingest(tree, source, dry_run=dry_run, **call.options), summaries.ingested)
 
@@ -78,13 +83,13 @@ def linkage(call: Call, tree: str) -> None:
 
 
 @verb(app, TREE, SOURCE, ReadingOptions, WorkerOptions, LabelOptions)
-def label(call: Call, tree: str, source: str | None) -> None:
+def label(call: Call, tree: str, source: Source) -> None:
     """Give a source's rows their clusters, in TREE_labels."""
     call.answer(call.db.tree(tree).label(source, **call.options), summaries.labelled)
 
 
 @verb(app, TREE, SOURCE, ReadingOptions, WorkerOptions)
-def predict(call: Call, tree: str, source: str | None) -> None:
+def predict(call: Call, tree: str, source: Source) -> None:
     """Print a source's labels, and write nothing. They are CSV, or with --json, JSON Lines."""
     from birchdb.cli.label_output import print_labels
 
@@ -100,7 +105,7 @@ def predict(call: Call, tree: str, source: str | None) -> None:
     ),
     ReadingOptions,
 )
-def forget(call: Call, tree: str, source: str | None, keys: tuple[str, ...]) -> None:
+def forget(call: Call, tree: str, source: Source, keys: tuple[str, ...]) -> None:
     """Take rows out: exactly by key, or approximately by value."""
     listed = [key for typed in keys for key in typed.split(",")] if keys else None
     deleted = call.db.tree(tree).forget(source, keys=listed, **call.options)

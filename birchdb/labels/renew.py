@@ -123,7 +123,7 @@ def label_and_publish(
     report, staged = Labelled(rows.found.name if rows.found else KEYED_ROWS, run.run_id), []
     for span in spans:
         staged.append(stage_labels(tree, span, report))
-        report.source = report.source if rows.partitions else span.source
+        report.source = report.source if rows.has_parts else span.source
     publish(tree, draft, staged)
     _name_other_sources(tree)
     return report

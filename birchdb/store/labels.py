@@ -142,6 +142,14 @@ class LabelStore:
         for generation in self._select():
             self._delete_from(generation, condition, parameters)
 
+    def delete_rows(self, source: str, row_numbers: "Ints") -> None:
+        condition, parameters = among(self._tx, ["row_number"], [row_numbers])
+        for generation in self._select(source=source):
+            self._delete_from(generation, condition, parameters)
+        self.recount(
+            self._tx.scalar(f"SELECT run_id FROM birchdb_trees WHERE tree_id = {self._tree_id}")
+        )
+
     def positions_with_labels(self, keys: list[Any]) -> list[int]:
         relation, parameters = listed(self._tx, keys)
         same = " AND ".join(f"l.{name} = w.{name}" for name in self._layout.key_columns)

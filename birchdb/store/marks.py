@@ -2,9 +2,8 @@
 
 from collections.abc import Container
 from dataclasses import asdict, dataclass, fields
-from functools import cached_property
 from itertools import count
-from typing import Any, Self
+from typing import Any
 
 from sqlalchemy import Table, delete, insert, select
 
@@ -26,7 +25,7 @@ class Mark:
 
 @dataclass(frozen=True)
 class Content:
-    """One edition of a source. Each later edition begins with the rows of the one before."""
+    """An edition of a source that format 0001 counted. Each begins with the one before."""
 
     source: str
     edition: int
@@ -37,30 +36,6 @@ class Content:
     bytes_digest: str | None = None
     open_end: dict[str, Any] | None = None  # The last row, if its line had no end yet.
     column_order: list[int] | None = None  # Of the features in the digests, if a merge changed it.
-
-    @property
-    def position(self) -> dict[str, Any]:
-        return {"rows": self.n_rows, "digest": self.rows_digest}
-
-
-@dataclass(frozen=True)
-class Ledger:
-    """All that a tree has counted."""
-
-    marks: dict[str, Mark]
-    contents: list[Content]
-
-    @classmethod
-    def read(cls, tx: Transaction, tree_id: int) -> Self:
-        by_source = {mark.source: mark for mark in all_marks(tx, tree_id)}
-        return cls(by_source, all_contents(tx, tree_id))
-
-    @cached_property
-    def latest(self) -> dict[str, Content]:
-        return {content.source: content for content in self.contents}
-
-    def is_counted(self, content: Content) -> bool:
-        return self.marks[content.source].rows_done >= content.n_rows
 
 
 def _read(tx: Transaction, table: Table, kind: Any, tree_id: int, *conditions: Any) -> list[Any]:
@@ -112,8 +87,9 @@ def all_contents(tx: Transaction, tree_id: int) -> list[Content]:
     return _read(tx, tables.contents, Content, tree_id)
 
 
-def contents_with_bytes(tx: Transaction, tree_id: int, digest: str) -> list[Content]:
-    return _read(tx, tables.contents, Content, tree_id, tables.contents.c.bytes_digest == digest)
+def delete_mark(tx: Transaction, tree_id: int, source: str) -> None:
+    for table in (tables.marks, tables.contents):
+        tx.execute(delete(table).filter_by(tree_id=tree_id, source=source))
 
 
 def save_content(tx: Transaction, tree_id: int, content: Content) -> None:

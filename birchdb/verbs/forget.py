@@ -1,16 +1,19 @@
 """`forget`: taking rows out of a tree, by key or by value."""
 
-from collections.abc import Iterable
+from collections.abc import Generator, Iterable
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
+from birchdb.arrays import Floats
+from birchdb.changes.append.forgetting import mark_forgotten, read_parts
+from birchdb.changes.append.ledger import Ledger
 from birchdb.changes.inputs import Input
 from birchdb.changes.keyed.edits import delete_rows
-from birchdb.changes.parsed import ParsedRows
+from birchdb.changes.tracker import OvertakenError
 from birchdb.encoding.encoder import Encoder, counted
-from birchdb.encoding.plan import selection_for
 from birchdb.errors import InvalidValueError
 from birchdb.handle.job import Job
 from birchdb.handle.open_tree import OpenTree
@@ -53,21 +56,42 @@ def forget_source(tree: OpenTree, job: Job, found: Input, weights: Any) -> int:
             f"tree {record.name!r} ages, so its rows weigh less than they did; let them fade, or "
             "pass what each weighs now as `weights` from Python"
         )
-    with ParsedRows(encoder, digested=False) as parsed:
-        with found.opened("categorical" if layout.tracks_rows else layout.kind) as source:
-            if layout.tracks_rows:
-                names = tuple(match_columns([key.name for key in layout.keys], source))
-                batches = source.batches(Selection(names, names, categorical=True))
-                keys = [encoder.typed_keys(batch.keys, 0) for batch in batches]
-            else:
-                parsed.read(source.batches(selection_for(record, source, keys=False)))
-        if layout.tracks_rows:
-            return _delete(tree, job, keys)
-        if weights is None:
-            return _subtract(tree, job, parsed.batches())
-        weights = as_weights(weights, parsed.n_rows)
-        weighted = (replace(rows, weights=weights) for rows in parsed.batches(parsed.n_rows))
-        return _subtract(tree, job, (encoder.checked(rows, 0)[0] for rows in weighted))
+    if not layout.tracks_rows:
+        return _forget_values(tree, job, found, weights)
+    with found.opened("categorical") as source:
+        names = tuple(match_columns([key.name for key in layout.keys], source))
+        batches = source.batches(Selection(names, names, categorical=True))
+        keys = [encoder.typed_keys(batch.keys, 0) for batch in batches]
+    return _delete(tree, job, keys)
+
+
+def _forget_values(tree: OpenTree, job: Job, found: Input, weights: Any) -> int:
+    with ExitStack() as cleanup:
+        parts = read_parts(tree, found, cleanup)
+        if weights is not None:
+            weights = as_weights(weights, sum(part.n_rows for part in parts))
+        while True:
+            with suppress(OvertakenError):
+                ledger, held = mark_forgotten(tree, parts, cleanup)
+                pairs = zip(parts, held, strict=True)
+                rows = (
+                    batch for part, flags in pairs for batch in part.batches(0, part.n_rows, flags)
+                )
+                if weights is not None:
+                    rows = _weighted(
+                        Encoder.stored(tree.record, found.name), rows, weights[np.concatenate(held)]
+                    )
+                return _subtract(tree, job, ledger, rows)
+
+
+def _weighted(
+    encoder: Encoder, batches: Iterable[Batch], weights: Floats
+) -> Generator[Batch, None, None]:
+    start = 0
+    for batch in batches:
+        weighted = replace(batch, keys=[], weights=weights[start : start + len(batch)])
+        yield replace(encoder.checked(weighted, start)[0], keys=batch.keys)
+        start += len(batch)
 
 
 def _delete(tree: OpenTree, job: Job, chunks: list[Keys]) -> int:
@@ -78,9 +102,9 @@ def _delete(tree: OpenTree, job: Job, chunks: list[Keys]) -> int:
     return deleted
 
 
-def _subtract(tree: OpenTree, job: Job, batches: Iterable[Batch]) -> int:
+def _subtract(tree: OpenTree, job: Job, ledger: Ledger, batches: Iterable[Batch]) -> int:
     deleted = 0
-    with tree.writing() as writer:
+    with tree.writing() as writer, ledger.commit(writer):
         with writer.summary() as summary:
             for batch in batches:
                 rows = counted(writer.record.shape, batch)

@@ -75,6 +75,7 @@ def _merge(
         return writer.size().n - before, counts
     receipts.require_strangers(record, writer.record)
     provenance.require_no_shared_source()
+    provenance.carry_records(positions)
     provenance.carry_marks(positions)
     n = summary_of(writer).absorb(summary_of(source), positions)
     return n, {"added": round(n)}

@@ -86,26 +86,33 @@ class Predictor:
             record, encoder = self.tree.record, Encoder.stored(self.tree.record, found.name)
             work = partial(_columns, model, record.shape, run_id)
             parts: Iterable[tuple[str, Any]]
-            if rows.partitions:
-                visits = Workers(rows.partitions, rows.cleanup).visits(
-                    "Labelling partitions", Task(record, encoder, work)
+            if rows.scheduler or found.is_collection:
+                workers = Workers(found, rows.scheduler, rows.cleanup)
+                visits = workers.visits(
+                    "Labelling partitions", Task(record, encoder, work), found.files or [found]
                 )
                 parts = (
-                    (part.name, visit.results or work([encoder.no_rows()]))
+                    (part.name, (visit and visit.results) or work([encoder.no_rows()]))
                     for part, visit in visits
                 )
             else:
-                batches = rows.cleanup.enter_context(closing(self._batches(found, encoder, keys)))
-                parts = [(found.name, work(batches))]
+                parts = (
+                    (
+                        each.name,
+                        work(rows.cleanup.enter_context(closing(self._batches(each, keys)))),
+                    )
+                    for each in found.files or [found]
+                )
             for name, results in parts:
                 for columns in results:
                     yield (
                         columns | {"source": name} if columns.get("source", "") is None else columns
                     )
 
-    def _batches(self, found: Input, encoder: Encoder, keys: bool) -> Generator[Batch, None, None]:
+    def _batches(self, found: Input, keys: bool) -> Generator[Batch, None, None]:
         record, position = self.tree.record, 0
-        with ParsedRows(encoder, digested=False) as parsed:
+        encoder = Encoder.stored(record, found.name)
+        with ParsedRows(encoder) as parsed:
             with found.opened(record.shape.kind) as source:
                 has_keys = keys and has_columns(source, [key.name for key in record.shape.keys])
                 batches = source.batches(selection_for(record, source, keys=has_keys))

@@ -99,8 +99,7 @@ def test_partitioned_parquet_through_the_command_line(cli, cluster, database_url
 def test_a_folder_read_whole_is_not_counted_again_by_partitions(db, tmp_path):
     folder = write_parts(tmp_path / "parts", blobs(300), 3)
     db.ingest("t", folder)
-    with pytest.raises(birchdb.SourceError, match="as one source"):
-        db.ingest("t", folder, scheduler="local")
+    assert db.ingest("t", folder, scheduler="local").added == 0
     with pytest.raises(birchdb.InvalidValueError, match="without a key"):
         db.ingest("keyed", folder, scheduler="local", key="a")
     assert (db.trees(), db.tree("t").n) == (["t"], 300)
@@ -180,17 +179,15 @@ def test_a_failing_partition_is_explained_and_resumed(db):
 
 
 @pytest.mark.parametrize("rows_each", [250, 1000])
-def test_counted_rows_in_other_partitions_are_refused(db, rows_each):
+def test_counted_rows_in_other_partitions_add_nothing(db, rows_each):
     points = blobs(2000).to_numpy()
     db.ingest("t", da.from_array(points, (500, 2)))
-    with pytest.raises(birchdb.SourceError, match="other partitions"):
-        db.ingest("t", da.from_array(points, (rows_each, 2)))
+    assert db.ingest("t", da.from_array(points, (rows_each, 2))).added == 0
     assert db.tree("t").n == 2000
 
 
-def test_counted_partitions_read_as_one_source_are_refused(db, tmp_path):
+def test_counted_partitions_read_as_one_source_add_nothing(db, tmp_path):
     folder = write_parts(tmp_path / "parts", blobs(360), 3)
     db.ingest("t", folder, scheduler="local")
-    with pytest.raises(birchdb.SourceError, match="repeats the rows of"):
-        db.ingest("t", folder.rename(tmp_path / "moved"))
+    assert db.ingest("t", folder.rename(tmp_path / "moved")).added == 0
     assert db.ingest("t", tmp_path / "moved", scheduler="local").added == 0

@@ -40,7 +40,7 @@ def log(tmp_path):
 def parsed(monkeypatch):
     """The size of each batch that is parsed."""
     sizes, add = [], ParsedRows._add
-    monkeypatch.setattr(ParsedRows, "_add", lambda *both: sizes.append(len(both[1])) or add(*both))
+    monkeypatch.setattr(ParsedRows, "_add", lambda *all: sizes.append(len(all[1])) or add(*all))
     return sizes
 
 
@@ -117,9 +117,11 @@ def test_a_rewritten_file_is_refused_under_any_name(db, log, tmp_path):
     db.ingest("t", log)
     edited = ROWS.copy()
     edited[50] += 1
-    for name, rows in [("log", edited), ("log", ROWS[:60]), ("b", edited), ("c", ROWS[:60])]:
+    for name, rows in [("log", edited), ("b", edited)]:
         with pytest.raises(SourceError, match=r"--as-new.*--key"):
             db.ingest("t", write_csv(tmp_path / f"{name}.csv", rows))
+    for name in ("log", "c"):
+        assert db.ingest("t", write_csv(tmp_path / f"{name}.csv", ROWS[:60])).added == 0
     assert_holds(db.tree("t"), ROWS[:100])
 
 
@@ -155,7 +157,7 @@ def test_each_sheet_is_a_source(lite, tmp_path):
 
 
 def test_an_interrupted_load_resumes_though_the_file_has_grown(db, url, log):
-    with interrupted(at_write=4):
+    with interrupted(at_write=3):
         db.run("t", log, k=3, batch_size=30)
     assert db.tree("t").n == 60
     append_text(log, lines(ROWS[100:]))
@@ -230,10 +232,10 @@ def test_a_slow_job_is_overtaken_on_a_growing_file(db, log, at_write):
     def overtake():
         append_text(log, rest[cut:])
         with interrupted(at_write=2):
-            db.ingest("t")
+            db.ingest("t", batch_size=40)
 
     with before_write(at_write, overtake):
-        db.ingest("t", as_new=True, batch_size=40)
+        db.ingest("t", as_new=True, batch_size=15)
     assert_holds(db.tree("t"), ROWS)
 
 

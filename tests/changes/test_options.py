@@ -66,8 +66,7 @@ def test_tables_and_views_in_append_mode(db, url, identity):
     assert n_labels(url) == 100
     query(url, "DELETE FROM c WHERE id = 70")
     for name in "cv":
-        with pytest.raises(SourceError, match="--key or --cursor"):
-            db.run("t", table=name)
+        assert db.run("t", table=name).ingested.added == 0
     assert_holds(db.tree("t"), ROWS)
 
 

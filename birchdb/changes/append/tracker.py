@@ -1,170 +1,214 @@
-"""Sources without per-row state, recognised by their content: each row counts once."""
+"""Sources without a key, compared as collections of whole records: each row counts once."""
 
-import logging
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass, replace
-from functools import partial
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from itertools import chain
 
 import numpy as np
 import orjson
 
-from birchdb.changes.append.recognition import Recognition
+from birchdb.changes.append.counting import Step, count, name_of
+from birchdb.changes.append.editions import Editions
+from birchdb.changes.append.ledger import PIECE_ROWS, Ledger, joined
+from birchdb.changes.append.matching import LONG, Match
+from birchdb.changes.append.parts import LocalPart, Part
+from birchdb.changes.append.prints import in_order, tally
+from birchdb.changes.append.reader import LocalReader, Reader
 from birchdb.changes.change import Change
 from birchdb.changes.inputs import Input
-from birchdb.changes.keyed.comparison import require_unique_keys
 from birchdb.changes.load import Load
-from birchdb.changes.parsed import ParsedRows, numbered, read_whole
-from birchdb.changes.tracker import OvertakenError, PositionOf, Span, Work
-from birchdb.encoding.encoder import counted
-from birchdb.encoding.kinds import find_kind
+from birchdb.changes.parsed import default_batch_size
+from birchdb.changes.places import Survey
+from birchdb.changes.tracker import Position, PositionOf, Span, Work
 from birchdb.errors import SourceError
-from birchdb.handle.open_tree import OpenTree, Writer
+from birchdb.handle.open_tree import OpenTree
 from birchdb.sources.interface import Batch
-from birchdb.store import marks
-from birchdb.store.marks import Content, Ledger, Mark
+from birchdb.store.records import Counted
 from birchdb.store.rows import cells_from_json
 
-_SMALL_BUDGET = 20_000
+_PARTS_PER_COMMIT = 200
 
 
 @dataclass
 class AppendTracker:
     tree: OpenTree
-    cleanup: ExitStack
     found: Input
-    _rows: ParsedRows | None = None
+    reader: Reader
+    _numbers: dict[str, int] = field(default_factory=dict)  # The source that each part went into.
 
     def changes(self, load: Load) -> Iterator[Change]:
-        self.found.look_again()
-        ledger = self._ledger()
-        self._rows = rows = self._read(load, ledger)
-        require_unique_keys(rows)
-        recognition = Recognition(ledger, self.found, rows, as_new=load.options.as_new)
-        mark, half_row = recognition.mark(), recognition.half_row
-        content = Content(
-            mark.source,
-            recognition.edition(mark.source),
-            rows.n_rows,
-            rows.digest,
-            rows.is_distinctive,
-            self.found.file_print[0],
-            self.found.file_print[1],
-            self._open_end(rows),
-        )
+        ledger, editions = open_ledger(self.tree)
+        as_new = bool(load.options.as_new)
+        survey = Survey.of(self.tree, self.found, as_new=as_new)
+        parts = self.reader.for_ingest(load, ledger, survey)
+        if editions:
+            parts = self._after_editions(ledger, editions, list(parts), as_new)
+        for place in survey.at_rest:
+            ledger.note(place)
+        waiting: list[Batch] = []  # Small files share a commit.
+        self._numbers = {}
+        for match in self._matches(ledger, editions, iter(parts), as_new):
+            part, layout = match.part, load.plan.layout
+            for step in count(match, self.reader.rows_per_commit(load), has_keys=bool(layout.keys)):
+                self._numbers[part.name] = step.source.number
+                room = default_batch_size(layout) - sum(map(len, waiting))
+                is_small = step.stop == part.n_rows and step.stop - step.start < room
+                can_wait = is_small and not step.half_row and len(self._numbers) % _PARTS_PER_COMMIT
+                if isinstance(part, LocalPart) and can_wait:
+                    waiting += part.batches(step.start, step.stop, step.is_new)
+                else:
+                    yield self._change(load, ledger, part, step, waiting)
+                    waiting = []
+        yield Change(ledger.commit, [Batch.joined(waiting)] if waiting else ())
 
-        @contextmanager
-        def register(writer: Writer) -> Iterator[None]:
-            now = Recognition(Ledger.read(writer.tx, writer.tree_id), self.found, rows)
-            if now.relatives() != recognition.relatives():
-                raise OvertakenError
-            yield
-            if rows.n_rows:
-                marks.save_mark(writer.tx, writer.tree_id, mark)
-                marks.save_content(writer.tx, writer.tree_id, content)
+    def _matches(
+        self, ledger: Ledger, editions: Editions, parts: Iterator[Part], as_new: bool
+    ) -> Iterator[Match]:
+        """Each is made once the one before it is entered in the ledger."""
+        total, is_coarse, is_first = 0, False, True
+        while part := next(parts, None):
+            if not part.n_rows or editions.enter(ledger, part, as_new=as_new):
+                continue
+            match = Match(ledger, part, as_new, self._numbers.values())
+            match.find_edition()
+            if as_new and match.continued and match.continued.n_forgotten:
+                match.share_edition()
+            match.find_shared()
+            if (
+                is_first
+                and ledger.head.wholes
+                and match.is_coarse
+                and not (as_new or match.continued or match.shared)
+            ):
+                parts = iter(self._unless_cut_otherwise(ledger, part, list(parts)))
+            is_coarse, is_first = is_coarse or match.is_coarse, False
+            total = _tally(part, total) if is_coarse else 0
+            yield match
+        if is_coarse:
+            ledger.note_whole(total)
 
-        load.n_due = max(rows.n_rows - mark.rows_done, 0)
-        yield Change(register, removed=[self._half_row(half_row)] if half_row else ())
-        size = _rows_per_commit(load)
-        for start in range(mark.rows_done, rows.n_rows, size):
-            stop = min(start + size, rows.n_rows)
-            move = partial(_advance, replace(mark, rows_done=start), stop, content)
-            yield Change(move, rows.batches(start=start, stop=stop))
+    def _unless_cut_otherwise(self, ledger: Ledger, first: Part, others: list[Part]) -> list[Part]:
+        """Common records prove nothing part by part, but all of them together may."""
+        parts = [first, *others]
+        is_long = sum(part.n_rows - part.first_row for part in parts) >= LONG
+        if is_long and sum(_tally(part, 0) for part in parts) % 2**63 in ledger.head.wholes:
+            raise SourceError(
+                f"{self.found.name} has just the records of an earlier source, in other files or "
+                "partitions. Nothing was added. If these rows are new ones, pass --as-new"
+            )
+        return others
+
+    def _change(
+        self, load: Load, ledger: Ledger, part: Part, step: Step, waiting: list[Batch]
+    ) -> Change:
+        change = self.reader.change(ledger, part, step)
+        if waiting:
+            change = replace(change, added=chain([Batch.joined(waiting)], change.added))
+        if end := step.half_row:
+            layout = load.plan.layout
+            values = cells_from_json(list(map(orjson.dumps, end["values"])), layout.width)
+            weights = np.array(end["weights"]) if end["weights"] else None
+            half_row = Batch(values.astype(load.encoder.no_rows().values.dtype), [], weights)
+            change = replace(change, removed=[half_row])
+        return change
+
+    def _after_editions(
+        self, ledger: Ledger, editions: Editions, parts: list[Part], as_new: bool
+    ) -> list[Part]:
+        if self.found.files is not None:
+            editions.enter_folder(ledger, self.found.name, parts, as_new=as_new)
+        enter_readable(ledger, editions, self.reader.local, but={part.name for part in parts})
+        return parts
 
     def since(self, position_of: PositionOf, work: Work) -> Iterator[Span]:
-        if not (rows := self._rows):
-            rows = self._rows = read_whole(self.tree, self.found, self.cleanup)
-            require_unique_keys(rows)
-        recognition = Recognition(self._ledger(), self.found, rows)
-        name = recognition.name()
-        last = position_of(name) or {}
-        # An older copy, or a file caught empty, must not take away the labels of the later rows.
-        if not rows.n_rows or recognition.is_earlier_edition():
-            return
+        ledger, editions = open_ledger(self.tree, is_checked=False)
+        survey = Survey.of(self.tree, self.found)
+        unlabelled = (
+            found
+            for found, name, position in survey.settled
+            if name and position_of(name) != position
+        )
+        met: set[int] = set()
+        for part in self.reader.for_work([*unlabelled, *survey.changed], work):
+            if not part.n_rows:  # A file caught empty must not take away its labels.
+                continue
+            source, n_known = self._source_of(ledger, part, met)
+            if source is None or source.name is None:
+                name = editions.name_at(part.name) or name_of(part)
+                yield self._of_stranger(part, name, position_of(name) or {}, work)
+            elif source.number not in met:
+                last = position_of(source.name)
+                # Nor may an older copy take away the labels of the later rows.
+                met.add(source.number)
+                is_labelled = last == source.position and part.n_rows == n_known
+                if not is_labelled and (part.n_rows >= source.n_rows or last == {}):
+                    yield self._of_source(ledger, part, source, n_known, last or {}, work)
+
+    def _source_of(self, ledger: Ledger, part: Part, met: set[int]) -> tuple[Counted | None, int]:
+        """The source of which the part is an edition, and how many of its rows that has."""
+        place = None if part.name in self._numbers else ledger.place(part.path)
+        if place and place.digest and part.place and place.digest == part.place.digest:
+            return ledger.source(place.number), part.n_rows
+        if part.name in self._numbers:
+            return ledger.source(self._numbers[part.name]), part.n_rows
+        match = Match(ledger, part, as_new=True, met=met)
+        match.find_edition()
+        return match.continued, match.known
+
+    def _of_source(
+        self, ledger: Ledger, part: Part, source: Counted, n_known: int, last: Position, work: Work
+    ) -> Span:
+        start = last["rows"] if last.get("tag") == source.tag and n_known == part.n_rows else 0
+        if start < part.first_row:
+            (part,) = self.reader.for_work([part.found], work, whole=True)
+        wanted = None
+        if source.n_kept - source.n_forgotten < source.n_rows:
+            numbers = joined(ledger.pieces(source, start)).numbers
+            wanted = np.zeros(max(n_known - start, 0), bool)
+            wanted[numbers[(numbers > start) & (numbers <= n_known)] - start - 1] = True
+        # Rows that are not counted yet may never be, so labels on them are not built upon.
+        position = {"tag": source.tag, "rows": part.n_rows} if n_known == part.n_rows else {}
+        return self._span(
+            str(source.name), part.results(work, start, wanted), part, start, position
+        )
+
+    def _of_stranger(self, part: Part, name: str, last: Position, work: Work) -> Span:
         start = last.get("rows", 0)
-        if rows.digests_at([start]).get(start) != last.get("digest"):
-            start = 0
-        if start < rows.first_row:
-            self._rows = None
-            yield from self.since(position_of, work)
-            return
-        position = {"rows": rows.n_rows, "digest": rows.digest}
-        results = work(numbered(rows.batches(start=start), start))
+        start *= start <= part.n_rows and _digest(part, start) == last.get("digest")
+        position = {"rows": part.n_rows, "digest": _digest(part, part.n_rows)}
+        return self._span(name, part.results(work, start), part, start, position)
+
+    def _span(
+        self, name: str, results: Iterable[object], part: Part, start: int, position: Position
+    ) -> Span:
         has_keys = bool(self.tree.record.shape.keys)
-        yield Span(name, results, rows.n_rows - start, position, not start, has_keys)
-
-    def _ledger(self) -> Ledger:
-        if not self.tree.is_stored:
-            return Ledger({}, [])
-        with self.tree.reading() as access:
-            return Ledger.read(access.tx, access.tree_id)
-
-    def _read(self, load: Load, ledger: Ledger) -> ParsedRows:
-        """Of a file that has grown, only the tail; and if its last line is unfinished, not that."""
-        found = self.found
-        earlier = found.longest_beginning(ledger.latest.values())
-        beginnings: list[Content | None] = [None]
-        # Keys must be compared with all the others, and a half row is read again.
-        is_whole = earlier and ledger.is_counted(earlier) and not earlier.open_end
-        can_go_on = earlier and is_whole and earlier.is_distinctive and not earlier.column_order
-        if can_go_on and not self.tree.record.shape.keys:
-            beginnings.insert(0, earlier)
-        for after in beginnings:
-            try:
-                return self._parse(load, ledger, after)
-            except SourceError as error:
-                fault = error
-            if (earlier or found.has_changed()) and found.ends_mid_line():
-                with suppress(SourceError), found.without_last_line():
-                    rows = self._parse(load, ledger, after)
-                    logging.getLogger("birchdb").warning(
-                        "the last line of %s is unfinished; the next run will read it", found.name
-                    )
-                    return rows
-        raise fault
-
-    def _parse(self, load: Load, ledger: Ledger, after: Content | None) -> ParsedRows:
-        with load.opened(self.found, (after and after.n_bytes) or 0) as source:
-            rows = self.cleanup.enter_context(ParsedRows(load.encoder))
-            if after:
-                rows.clear(after, ledger.marks[after.source].opening)
-            rows.read(source.batches(load.plan.selection))
-        load.accept(rows, rows.n_rows - rows.first_row)
-        self.found.require_unchanged()
-        return rows
-
-    def _open_end(self, rows: ParsedRows) -> dict[str, object] | None:
-        """The last row of a file that does not end its line: a writer may be in its middle."""
-        if rows.n_rows == rows.first_row or not self.found.ends_mid_line():
-            return None
-        before = rows.n_rows - 1
-        last = counted(rows.encoder.layout, next(rows.batches(start=before)))
-        return {
-            "digest": rows.digests_at([before]).get(before, ""),
-            "values": orjson.loads(orjson.dumps(last.values.tolist())),
-            "weights": None if last.weights is None else last.weights.tolist(),
-        }
-
-    def _half_row(self, end: dict[str, list[float]]) -> Batch:
-        layout = self.tree.record.shape
-        values = cells_from_json(list(map(orjson.dumps, end["values"])), layout.width)
-        weights = np.array(end["weights"]) if end["weights"] else None
-        return Batch(values.astype(find_kind(layout.kind).DTYPE), [], weights)
+        return Span(name, results, part.n_rows - start, position, not start, has_keys)
 
 
-def _rows_per_commit(load: Load) -> int:
-    """More where they are quick to add, so that the writer lock is still held briefly."""
-    budget = load.plan.settings.max_entries
-    is_quick = load.plan.layout.is_numeric and budget and budget <= _SMALL_BUDGET
-    return load.rows_per_commit * (4 if is_quick and not load.options.batch_size else 1)
+def open_ledger(tree: OpenTree, *, is_checked: bool = True) -> tuple[Ledger, Editions]:
+    if not tree.is_stored:
+        return Ledger(None), Editions(None)
+    ledger = Ledger(tree.reading, is_checked=is_checked)
+    with tree.reading() as access:
+        return ledger, Editions(access)
 
 
-@contextmanager
-def _advance(mark: Mark, stop: int, content: Content, writer: Writer) -> Iterator[None]:
-    tx, tree_id = writer.tx, writer.tree_id
-    stored = marks.find_mark(tx, tree_id, mark.source)
-    is_half_row_gone = content.open_end and content not in marks.all_contents(tx, tree_id)
-    if stored.rows_done != mark.rows_done or is_half_row_gone:
-        raise OvertakenError
-    yield
-    marks.save_mark(tx, tree_id, replace(stored, rows_done=stop))
+def enter_readable(ledger: Ledger, editions: Editions, reader: LocalReader, but: set[str]) -> None:
+    """So that rows which an older release counted are known in any export from now on."""
+    for found in editions.readable():
+        with suppress(SourceError):
+            for part in reader.for_work([found] * (found.name not in but), tuple):
+                editions.enter(ledger, part, as_new=False)
+
+
+def _tally(part: Part, total: int) -> int:
+    for start in range(part.first_row, part.n_rows, PIECE_ROWS):
+        total = tally(part.prints(start, min(start + PIECE_ROWS, part.n_rows)), total)
+    return total
+
+
+def _digest(part: Part, count: int) -> str:
+    starts = range(0, count, PIECE_ROWS)
+    total = sum(in_order(part.prints(at, min(at + PIECE_ROWS, count)), at) for at in starts)
+    return f"{total % 2**64:016x}"

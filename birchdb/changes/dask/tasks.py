@@ -1,15 +1,17 @@
 """What a worker does with one partition. It has the rows and the task, and no database."""
 
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, field, replace
-from typing import Any
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack
+from dataclasses import dataclass, fields, replace
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from birchdb.arrays import Flags
+from birchdb.changes.append.parts import Parser, Part
+from birchdb.changes.append.prints import Prints
 from birchdb.changes.change import Summarised
-from birchdb.changes.digests import Opening
 from birchdb.changes.inputs import Input
-from birchdb.changes.parsed import ParsedRows, numbered
 from birchdb.changes.tracker import Work
 from birchdb.encoding.encoder import Encoder, counted
 from birchdb.encoding.plan import selection_for
@@ -17,7 +19,6 @@ from birchdb.errors import InvalidValueError
 from birchdb.sources.interface import Batch
 from birchdb.store.catalog import TreeRecord
 from birchdb.store.layout import Layout
-from birchdb.store.marks import Content
 from birchdb.tree.engine import CFTree
 from birchdb.tree.settings import TreeSettings
 
@@ -27,10 +28,9 @@ class Task:
     record: TreeRecord
     encoder: Encoder
     work: Work
-    lengths: frozenset[int] = frozenset()  # Of the contents that the tree knows.
-    done: frozenset[str] = frozenset()  # Digests of rows that are likely to need no work.
-    done_files: dict[str, Content] = field(default_factory=dict)  # By the digest of their bytes.
-    start: int | None = None  # Where the work must begin, whatever is likely.
+    start: int = 0  # The last three are as `Part.results` takes them.
+    wanted: Flags | None = None
+    filled: bool = True
 
     def __post_init__(self) -> None:
         if self.encoder.layout.keys or not self.encoder.layout.is_numeric:
@@ -39,38 +39,31 @@ class Task:
             )
 
 
-@dataclass(frozen=True)
-class Visit:
-    content: Content  # What the partition holds; the driver names its source and edition.
-    digests: dict[int, str]  # Of its first rows, at each known length.
-    start: int
-    results: Sequence[Any] = ()  # Of the work on the rows from `start` on.
-    missing: dict[str, int] = field(default_factory=dict)
-    opening: str | None = None  # The digest of the first few different rows from `start` on.
+class Visit(NamedTuple):
+    part: dict[str, Any]  # The fields of a Part.
+    prints: Prints
+    results: list[Any]
+    missing: dict[str, int]
+    n_incomplete: int
 
 
-def perform(task: Task, name: str, data: Any) -> Visit:
-    found = Input(name, data)
-    known = task.done_files.get(found.file_print[1] or "")
-    if known and task.start is None:
-        return Visit(known, {known.n_rows: known.rows_digest}, known.n_rows)
-    with ParsedRows(replace(task.encoder, source=name)) as rows:
-        if isinstance(data, str) or len(data):
-            with found.opened(task.encoder.layout.kind) as source:
-                rows.read(source.batches(selection_for(task.record, source)))
-        digests = rows.digests_at(task.lengths)
-        start = task.start
-        if start is None:
-            start = max((n for n, digest in digests.items() if digest in task.done), default=0)
-        results, opening = [], Opening(None)
-        if start < rows.n_rows:
-            opening.update(next(iter(rows.batches(start=start))))
-            results = list(task.work(numbered(rows.batches(start=start), start)))
-        n_bytes, bytes_digest = found.settled_print()
-        content = Content(
-            "", 1, rows.n_rows, rows.digest, rows.is_distinctive, n_bytes, bytes_digest
+def perform(task: Task, found: Input, data: Any) -> Visit | None:
+    """None for a partition without rows. Its data comes apart, so that Dask computes it."""
+    if not len(data):
+        return None
+    with ExitStack() as cleanup:
+        parser, read = Parser(task.encoder, cleanup), replace(found, data=data)
+        read.look_again()
+        with read.opened(task.encoder.layout.kind) as source:
+            part = parser.parse(read, source, selection_for(task.record, source))
+        described = {each.name: getattr(part, each.name) for each in fields(Part)}
+        return Visit(
+            described | {"found": read if read.path else found},
+            np.array(part.prints(0, part.n_rows)),
+            list(part.results(task.work, task.start, task.wanted, filled=task.filled)),
+            parser.rows.missing_counts,
+            parser.rows.n_incomplete,
         )
-        return Visit(content, digests, start, results, rows.missing_counts, opening.digest)
 
 
 def summarise(

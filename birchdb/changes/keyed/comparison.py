@@ -31,7 +31,7 @@ def repeated_key(source: str, key: tuple[Any, ...]) -> SourceError:
 
 
 def require_unique_keys(parsed: ParsedRows) -> None:
-    if not parsed.encoder.layout.keys or parsed.n_rows - parsed.first_row < 2:
+    if not parsed.layout.keys or parsed.n_rows < 2:
         return
     with closing(_bins_for(parsed)) as bins:
         _deal(bins, ((keys, 0) for keys in parsed.key_batches()))

@@ -23,7 +23,7 @@ _SAMPLE_KEYS = 10_000
 
 def by_key_range(parsed: ParsedRows, wanted: Flags | None, size: int) -> Iterator[Batch]:
     """The wanted rows, or all. Their order does not depend on which are wanted."""
-    usual = default_batch_size(parsed.encoder.layout)
+    usual = default_batch_size(parsed.layout)
     bounds = _bounds(parsed, usual) if parsed.n_rows > usual else None
     if bounds is None:
         yield from _chosen(parsed, wanted, size)
@@ -48,7 +48,7 @@ def _bounds(parsed: ParsedRows, batch_rows: int) -> Any:
 def _chosen(parsed: ParsedRows, wanted: Flags | None, size: int) -> Iterator[Batch]:
     if wanted is None:
         return parsed.batches(size)
-    step = default_batch_size(parsed.encoder.layout)
+    step = default_batch_size(parsed.layout)
     starts = range(0, parsed.n_rows, step)
     pairs = zip(starts, parsed.batches(step), strict=True)
     return _resized((only(batch, wanted[start : start + step]) for start, batch in pairs), size)

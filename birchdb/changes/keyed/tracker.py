@@ -105,7 +105,7 @@ class _Sync:
         load = self._load
         load.input.look_again()
         with load.opened(load.input) as source:
-            rows = self._cleanup.enter_context(ParsedRows(load.encoder, digested=False))
+            rows = self._cleanup.enter_context(ParsedRows(load.encoder))
             selection = load.plan.selection
             is_unique = isinstance(source, TableSource) and source.table.is_unique(selection.keys)
             if isinstance(source, TableSource) and self._can_compare_in_sql(source):

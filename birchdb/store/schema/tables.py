@@ -9,6 +9,7 @@ from sqlalchemy import (
     Column,
     DateTime,
     Double,
+    Index,
     Integer,
     LargeBinary,
     Table,
@@ -108,6 +109,51 @@ contents = _tree_table(
     Column("column_order", JSON),
 )
 
+ledgers = _tree_table(
+    "birchdb_ledgers",
+    {},
+    _required("version", BigInteger),
+    _required("next_tag", Integer),
+    *(_required(name, JSON) for name in ("runs", "signatures", "wholes")),
+)
+
+sources = _tree_table(
+    "birchdb_sources",
+    {"number": Integer},
+    _required("tag", Integer),
+    Column("name", Text),
+    _required("signature", Text),
+    _required("chance", Double),
+    *(_required(name, BigInteger) for name in ("n_rows", "n_kept", "n_forgotten", "tally")),
+    Column("open_end", JSON),
+)
+
+places = _tree_table(
+    "birchdb_places",
+    {"path": Text},
+    Column("number", Integer),
+    _required("n_rows", BigInteger),
+    Column("n_bytes", BigInteger),
+    Column("digest", Text),
+    Column("status", Text),
+    Column("address", JSON),
+)
+
+for _table, _column in ((sources, "tag"), (sources, "name"), (places, "number")):
+    Index(f"{_table.name}_by_{_column}", _table.c.tree_id, _table.c[_column])
+
+records = _tree_table(
+    "birchdb_records",
+    {"tag": Integer, "last_row": BigInteger},
+    _required("width", Integer),
+    _required("prints", LargeBinary),
+    _required("numbers", LargeBinary),
+)
+
+record_index = _tree_table(
+    "birchdb_record_index", {"block": BigInteger}, _required("words", LargeBinary)
+)
+
 samples = _tree_table(
     "birchdb_samples",
     {"entry_id": BigInteger},
@@ -203,4 +249,13 @@ merges = _run_table(
 # Kept for the latest run alone; the history tables are kept until `maintain` prunes them.
 MODEL_TABLES = (prototypes, assignments, leaves, merges)
 HISTORY_TABLES = (runs, clusters, lineage, k_scores)
-TREE_TABLES = (marks, contents, samples, generations, *HISTORY_TABLES, *MODEL_TABLES)
+LEDGER_TABLES = (ledgers, sources, places, records, record_index)
+TREE_TABLES = (
+    *LEDGER_TABLES,
+    marks,
+    contents,
+    samples,
+    generations,
+    *HISTORY_TABLES,
+    *MODEL_TABLES,
+)

@@ -1,0 +1,104 @@
+"""Entering a part in the ledger, a commit's worth of rows at a time."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from birchdb.arrays import Flags
+from birchdb.changes.append.ledger import Held, Ledger
+from birchdb.changes.append.matching import Match
+from birchdb.changes.append.parts import Part
+from birchdb.changes.append.prints import in_order
+from birchdb.handle.open_tree import Writer
+from birchdb.store.records import Counted, Place
+
+
+class Step(NamedTuple):
+    """Rows that are entered in the ledger, and must be added to the tree in the same commit."""
+
+    source: Counted
+    start: int
+    stop: int
+    is_new: Flags | None = None  # For the first of them; the others are all new.
+    half_row: dict[str, Any] | None = None  # To take out first.
+
+
+def count(match: Match, size: int, *, has_keys: bool) -> Iterator[Step]:
+    """All that the part shares is settled in the first step, so the others only append."""
+    ledger, part, start = match.ledger, match.part, match.known
+    signs = np.zeros(max((each.ours.max() + 1 for each in match.shared), default=0), np.int64)
+    for each in match.shared:
+        signs[each.ours] = np.sign(each.held.numbers[each.theirs])
+    if match.as_new:
+        signs = signs.clip(0)  # What was forgotten is counted again.
+    name = _hand_over(match, has_keys)
+    source = match.continued or ledger.begin(
+        None, part.printer.signature, part.printer.chance(True)
+    )
+    if source.name is None:
+        source = ledger.save(replace(source, name=name or ledger.free_name(name_of(part))))
+    half_row = source.open_end if match.has_half_row else None
+    if half_row:
+        held = ledger.held(source)
+        half_row = half_row if held.numbers[-1] > 0 else None
+        source = replace(ledger.rewrite(source, held.only(slice(-1))), n_rows=start)
+
+    def rows(first: int, stop: int) -> Held:
+        numbers = np.arange(first, stop) + 1
+        numbers[np.flatnonzero(signs[first - match.known : stop - match.known] < 0)] *= -1
+        return Held(part.prints(first, stop), numbers)
+
+    is_new = signs == 0
+    while True:
+        stop = min(max(start + size, start + len(is_new)), part.n_rows)
+        if stop >= source.n_rows:
+            source = replace(source, open_end=part.open_end if stop == part.n_rows else None)
+            source = ledger.extend(source, rows, stop, int((signs < 0).sum()) * bool(len(is_new)))
+        if part.place:
+            place = part.place if stop == part.n_rows else Place(part.place.path)
+            ledger.note(replace(place, number=source.number))
+        yield Step(source, start, stop, is_new, half_row)
+        if stop == part.n_rows:
+            return
+        start, is_new, half_row = stop, is_new[:0], None
+
+
+def name_of(part: Part) -> str:
+    if part.place:
+        return part.name
+    digest = in_order(part.prints(0, min(part.n_rows, 100_000)))
+    return f"{part.name.rstrip('0123456789 ')} {digest >> 16:012x}"
+
+
+def _hand_over(match: Match, has_keys: bool) -> str | None:
+    """A row's label goes with its record. Returns a name that the part inherits, if any."""
+    ledger, old = match.ledger, None if match.continued or has_keys else match.namesake
+    if old and not (old.name or "").startswith(match.part.name):
+        old = None
+    # Rows that have left a file have no number there, unless they live on under another path.
+    if old and all(each.source != old for each in match.shared):
+        old = None if match.as_new or len(ledger.places("number", [old.number])) > 1 else old
+    if old:
+        ledger.save(replace(old, name=None))
+    for source, held, theirs, _ in match.shared:
+        if source == old:
+            source = replace(source, name=None)
+        is_kept = np.ones(len(held.numbers), bool)
+        is_kept[theirs] = False
+        end = source.open_end if is_kept[-1] else None
+        ledger.rewrite(replace(source, open_end=end), held.only(is_kept))
+        if not has_keys:
+            drop_labels(ledger, source, held.numbers[theirs])
+    return old.name if old else None
+
+
+def drop_labels(ledger: Ledger, source: Counted, numbers: Any) -> None:
+    if source.name:
+        ledger.also(partial(_drop_labels, source.name, np.sort(np.abs(numbers))))
+
+
+def _drop_labels(name: str, numbers: Any, writer: Writer) -> None:
+    writer.labels.delete_rows(name, numbers)

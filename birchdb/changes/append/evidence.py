@@ -1,0 +1,140 @@
+"""Whether records that two sources share are the same rows, or are equal by chance.
+# mypy: ignore-errors
+# ruff: noqa
+
+Dice rolls and coarse readings repeat, so an equal record proves nothing there. Agreement counts
+only as far as chance would hardly bring it about.
+"""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from birchdb.arrays import Ints
+from birchdb.changes.digests import Hashes, hashes_of
+from birchdb.sources.interface import Batch
+
+Pairs = tuple[Ints, Ints]  # Positions in the old records, and of their equals in the new ones.
+
+_SAMPLE_ROWS = 500
+_SAMPLE_COLUMNS = 64
+_DECIMALS = 10.0 ** np.arange(8)
+_UNLIKELY = 0.01  # For a few shared records, which a rolling export brings every night.
+_IMPLAUSIBLE = 1e-6  # For a whole source to be dismissed.
+_BASE = np.uint64(0x9E3779B97F4A7C15)
+
+
+def chance_of_rows(batch: Batch) -> tuple[float, float]:
+    """That two unrelated rows have equal records, or equal values, if columns are independent."""
+    rows = batch[:: len(batch) // _SAMPLE_ROWS + 1]
+    columns = rows.values.T[:: rows.values.shape[1] // _SAMPLE_COLUMNS + 1]
+    values = math.prod(map(_chance_of_column, columns))
+    others = ()
+    return values * math.prod(map(repeat_rate, others)), values
+
+
+def _chance_of_column(values: Any) -> float:
+    """Few numbers show no repeat, so the points of their grid count as well."""
+    if values.dtype == object:
+        return repeat_rate(hashes_of([values]))
+    finite, grid = values[np.isfinite(values)].astype(np.float64), math.inf
+    steps = finite[:20, None] * _DECIMALS
+    is_on_grid = (np.abs(steps - np.round(steps)) <= 1e-12 * np.abs(steps)).all(axis=0)
+    if len(finite) and is_on_grid.any():
+        grid = float(np.ptp(finite) or abs(finite[0])) * _DECIMALS[is_on_grid.argmax()] + 1
+    equal, pairs = _equal_pairs(values)
+    return float(max(equal / max(pairs, 1), (equal + 1) / (pairs + grid) if len(finite) else 1))
+
+
+def _equal_pairs(values: Any) -> tuple[float, float]:
+    counts = np.unique(values, return_counts=True)[1].astype(np.float64)
+    return float(counts @ (counts - 1)) / 2, len(values) * (len(values) - 1) / 2
+
+
+def repeat_rate(*sources: Hashes) -> float:
+    """The share of the pairs within each source that are equal."""
+    equal, pairs = map(sum, zip(*map(_equal_pairs, sources), strict=True))
+    return float(equal / max(pairs, 1))
+
+
+def pair_up(old: Hashes, new: Hashes) -> Pairs:
+    """Each record serves once: the n-th of its kind on one side meets the n-th on the other."""
+    old_order, new_order = np.argsort(old, kind="stable"), np.argsort(new, kind="stable")
+    old, new = old[old_order], new[new_order]
+    places = np.searchsorted(old, new) + np.arange(len(new)) - np.searchsorted(new, new)
+    is_paired = places < np.searchsorted(old, new, "right")
+    return old_order[places[is_paired]], new_order[is_paired]
+
+
+def is_overlap(
+    old: Hashes, new: Hashes, n_new: int, n_doubles: int, chance: float, tries: int
+) -> bool:
+    """Whether more rare records are on both sides than chance would put there.
+
+    A record that occurs twice in all is, by chance, as likely to do so within a side as across.
+    `new` are those of the `n_new` that the old side has, and `n_doubles` of all its records occur
+    twice.
+    """
+    kinds, in_old = np.unique(old, return_counts=True)
+    in_new = np.bincount(np.searchsorted(kinds, new), minlength=len(kinds))
+    across = int(((in_old == 1) & (in_new == 1)).sum())
+    within = int(((in_old == 2) & (in_new == 0)).sum()) + n_doubles - int((in_new == 2).sum())
+    pairs_across = len(old) * n_new
+    expected = chance * pairs_across
+    if within:
+        from scipy.special import bdtrc
+
+        share = 2 * pairs_across / (len(old) + n_new) ** 2
+        if not across or bdtrc(across - 1, across + within, share) * tries > _UNLIKELY:
+            return False
+    if across <= expected:
+        return False
+    # Chernoff's bound on the tail of a Poisson count.
+    tail = across - expected + across * math.log(max(expected, 1e-300) / across)
+    return tail + math.log(tries) < math.log(_UNLIKELY)
+
+
+def is_telling_tally(counts: Ints, tries: int) -> bool:
+    """Whether another source would hardly have each of its records just as often."""
+    odds = 0.5 * np.log(4 * np.pi * np.sort(counts)[:-1]).sum()
+    return bool(odds > math.log(tries / _IMPLAUSIBLE))
+
+
+def is_telling_run(run: Hashes, chance: float, tries: int) -> bool:
+    """Whether another source would hardly have these records in this order."""
+    run = run[: _SAMPLE_ROWS * 100]
+    steps = 1 + int((run[1:] != run[:-1]).sum())  # A reading that stays put says nothing new.
+    return min(max(chance, repeat_rate(run)), 0.5) ** steps * tries < _IMPLAUSIBLE
+
+
+def agrees_in_place(old: Hashes, new: Hashes, chance: float, tries: int) -> bool:
+    """Whether most rows equal those with the same number, by Hoeffding's bound."""
+    count = min(len(old), len(new))
+    agrees = old[:count] == new[:count]
+    lead = agrees.mean() - chance
+    is_beyond_chance = 2 * count * lead * abs(lead) > math.log(tries / _IMPLAUSIBLE)
+    return (
+        agrees.mean() > 0.5
+        and is_beyond_chance
+        and is_telling_run(old[:count][agrees], chance, tries)
+    )
+
+
+def common_run(old: Hashes, new: Hashes) -> Pairs:
+    """The most rows that agree when one source is slid along the other."""
+    powers = np.cumprod(np.full(max(len(old), len(new)), _BASE)) if len(old) else old
+    best: Pairs = np.empty(0, np.int64), np.empty(0, np.int64)
+    for is_swapped, (first, second) in enumerate([(old, new), (new, old)]):
+        ours, theirs = (
+            np.append(np.uint64(0), np.cumsum(each * powers[: len(each)]))
+            for each in (first, second)
+        )
+        shifts = np.arange(len(first))
+        lengths = np.minimum(len(first) - shifts, len(second))
+        agrees = (ours[shifts + lengths] - ours[shifts]) * _BASE == theirs[lengths] * powers[shifts]
+        if agrees.any() and (length := lengths[shift := agrees.argmax()]) > len(best[0]):
+            rows = np.arange(length)
+            if np.array_equal(first[rows + shift], second[rows]):
+                best = (rows, rows + shift) if is_swapped else (rows + shift, rows)
+    return best

@@ -1,0 +1,285 @@
+"""The records that a tree has counted, with this job's changes on top until they are committed.
+
+1. A counted record belongs to one source, the last in which it was read.
+2. The index has a word for each of them, and may have others.
+3. All that is read is of one version, and a commit that finds another is overtaken.
+"""
+
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import replace
+from functools import partial
+from itertools import chain, count
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from birchdb.arrays import Flags, Ints
+from birchdb.changes.append import index
+from birchdb.changes.append.prints import OTHERS, VALUES, Prints, in_order, records, tally
+from birchdb.changes.digests import Hashes, mixed
+from birchdb.changes.tracker import OvertakenError
+from birchdb.errors import StorageError
+from birchdb.handle.open_tree import Access, Writer
+from birchdb.store.records import Counted, LedgerHead, Place, RecordStore
+from birchdb.tree.errors import damage
+
+PIECE_ROWS = 2**18
+OPENING_ROWS = 32
+_FEW_ROWS = 4096
+_WHOLES = 50
+_WORDS_PER_RUN = 2**21
+
+
+class Held(NamedTuple):
+    prints: Prints
+    numbers: Ints  # Of the rows in their source, from 1; negative for one that was forgotten.
+
+    def only(self, rows: Flags | slice) -> "Held":
+        return Held(self.prints[rows], self.numbers[rows])
+
+
+def joined(pieces: Iterable[Held]) -> Held:
+    none = Held(np.empty((0, 3), np.uint64), np.empty(0, np.int64))
+    return Held(*map(np.concatenate, zip(none, *pieces, strict=True)))
+
+
+def landmarks(total: int, opening: Prints | None) -> Hashes:
+    """Words for a source as a whole, which single it out even where its records are common."""
+    marks = [total] if opening is None else [total, in_order(opening[:OPENING_ROWS])]
+    return mixed(np.array(marks, np.uint64))
+
+
+Piece = Callable[[], Held]
+
+
+class Ledger:
+    def __init__(
+        self,
+        reading: Callable[[], AbstractContextManager[Access]] | None,
+        *,
+        is_checked: bool = True,
+    ) -> None:
+        """Without a way to read, it is a new tree's. A job that only reads need not check."""
+        self._is_checked = is_checked
+        self._reading = reading
+        self.head = LedgerHead()
+        if reading:
+            with reading() as access:
+                self.head = RecordStore(access.tx, access.tree_id).head()
+        self._clear()
+
+    def _clear(self) -> None:
+        self._sources: dict[int, Counted | None] = {}
+        self._places: dict[str, Place] = {}
+        self._pieces: dict[int, list[Piece]] = defaultdict(list)
+        self._dead_tags: list[int] = []
+        self._unindexed: list[Callable[[], Hashes]] = []
+        self._words = np.empty(0, np.uint64)
+        self._chores: list[Callable[[Writer], None]] = []
+        self._first_new_tag = self.head.next_tag
+
+    @property
+    def is_empty(self) -> bool:
+        return self.head.next_tag == 1
+
+    def _ask(self, question: Callable[..., Any], *arguments: Any) -> Any:
+        """Nothing, where nothing is stored."""
+        if not (self._reading and self.head.version):
+            return []
+        with self._reading() as access:
+            store = RecordStore(access.tx, access.tree_id)
+            if self._is_checked and store.version() != self.head.version:
+                raise OvertakenError
+            return question(store, *arguments)
+
+    def sources(self, column: str, values: Sequence[Any]) -> list[Counted]:
+        stored = self._ask(RecordStore.sources, column, values)
+        ours = (each for each in self._sources.values() if each and getattr(each, column) in values)
+        return [*(each for each in stored if each.number not in self._sources), *ours]
+
+    def source(self, number: int | None) -> Counted | None:
+        return None if number is None else next(iter(self.sources("number", [number])), None)
+
+    def places(self, column: str, values: Sequence[Any]) -> list[Place]:
+        stored = self._ask(RecordStore.places, column, values)
+        wanted = set(values)
+        ours = (each for each in self._places.values() if getattr(each, column) in wanted)
+        return [*(each for each in stored if each.path not in self._places), *ours]
+
+    def place(self, path: str | None) -> Place | None:
+        return None if path is None else next(iter(self.places("path", [path])), None)
+
+    def free_name(self, name: str) -> str:
+        names = (name if number == 1 else f"{name} ({number})" for number in count(1))
+        while True:
+            some = [next(names) for _ in range(100)]
+            taken = {source.name for source in self.sources("name", some)}
+            if free := next((each for each in some if each not in taken), None):
+                return free
+
+    def pieces(self, source: Counted, after: int = 0) -> Iterator[Held]:
+        """Its records in order, from the piece that holds the first row past `after`."""
+        tag = source.tag
+        ends = [] if tag >= self._first_new_tag else self._ask(RecordStore.piece_ends, tag, after)
+        together = defaultdict(list)  # Many nights' small pieces come in one read.
+        for end in ends:
+            together[end // PIECE_ROWS].append(end)
+        for some in together.values():
+            yield joined(map(_decoded, self._ask(RecordStore.pieces, tag, some[0], some[-1])))
+        yield from (piece() for piece in self._pieces.get(tag, ()))
+
+    def held(self, source: Counted) -> Held:
+        held = joined(self.pieces(source))
+        if len(held.numbers) != source.n_kept:
+            raise damage(f"the records of {source.name or 'a source'} are incomplete")
+        return held
+
+    def holders(self, hashes: Iterable[Hashes]) -> list[int]:
+        """The tags of the sources that may hold any of these, the likeliest first."""
+        if self._unindexed:
+            self._words = np.concatenate([self._words, *(words() for words in self._unindexed)])
+            self._unindexed = []
+        hits: Counter[int] = Counter()
+        for some in filter(len, hashes):
+            wanted, runs = index.distinct(index.words_of(some, 0)), self.head.runs
+            found = [index.tags_among(self._words, wanted)]
+            if runs:
+                found.append(self._ask(index.look_up, runs, wanted))
+            tags, counts = np.unique(np.concatenate(found), return_counts=True)
+            hits.update(dict(zip(tags.tolist(), counts.tolist(), strict=True)))
+        return sorted(hits, key=lambda tag: (-hits[tag], -tag))
+
+    def begin(self, name: str | None, signature: str, chance: float) -> Counted:
+        tag = self._new_tag()
+        if signature not in self.head.signatures:
+            self.head = replace(self.head, signatures=[*self.head.signatures, signature])
+        return Counted(tag, tag, name, signature, chance)
+
+    def extend(
+        self, source: Counted, rows: Callable[[int, int], Held], stop: int, n_forgotten: int = 0
+    ) -> Counted:
+        """Add the source's rows up to `stop`. They are fetched again when they are written."""
+        total, opening = source.tally, None
+        for start in range(source.n_rows, stop, PIECE_ROWS):
+            piece = partial(rows, start, min(start + PIECE_ROWS, stop))
+            self._add(source.tag, piece)
+            prints = piece().prints
+            total, opening = tally(prints, total), opening if start else prints
+        words = index.words_of(landmarks(total, opening), source.tag)
+        self._unindexed.append(lambda: words)
+        n_kept, n_forgotten = source.n_kept + stop - source.n_rows, source.n_forgotten + n_forgotten
+        return self.save(
+            replace(source, n_rows=stop, n_kept=n_kept, n_forgotten=n_forgotten, tally=total)
+        )
+
+    def rewrite(self, source: Counted, held: Held) -> Counted:
+        """Give a source other records. With none, it is gone."""
+        self._dead_tags.append(source.tag)
+        self._pieces.pop(source.tag, None)
+        n_kept, n_forgotten = len(held.numbers), int((held.numbers < 0).sum())
+        source = replace(
+            source,
+            tag=self._new_tag(),
+            n_kept=n_kept,
+            n_forgotten=n_forgotten,
+            tally=tally(held.prints),
+        )
+        self._sources[source.number] = source if n_kept else None
+        for start in range(0, n_kept, PIECE_ROWS):
+            self._add(source.tag, partial(held.only, slice(start, start + PIECE_ROWS)))
+        words = index.words_of(landmarks(source.tally, held.prints), source.tag)
+        self._unindexed.append(lambda: words)
+        return source
+
+    def note_whole(self, total: int) -> None:
+        """The tally of all that a job has read."""
+        self.head = replace(self.head, wholes=[*self.head.wholes, total][-_WHOLES:])
+        self.also(lambda writer: None)
+
+    def save(self, source: Counted) -> Counted:
+        self._sources[source.number] = source
+        return source
+
+    def note(self, place: Place) -> None:
+        self._places[place.path] = place
+
+    def also(self, chore: Callable[[Writer], None]) -> None:
+        """Something that must be in the same commit."""
+        self._chores.append(chore)
+
+    @contextmanager
+    def commit(self, writer: Writer) -> Iterator[None]:
+        store = RecordStore(writer.tx, writer.tree_id)
+        if not (self._sources or self._places or self._chores):
+            yield
+            return
+        if store.version() != self.head.version:
+            raise OvertakenError
+        yield
+        for tag in self._dead_tags:
+            store.delete_pieces(tag)
+        for tag, pieces in self._pieces.items():
+            for piece in pieces:
+                store.add_piece(tag, *_encoded(piece()))
+        store.save_sources(self._sources)
+        store.save_places(self._places.values())
+        for chore in self._chores:
+            chore(writer)
+        self.head = replace(self.head, version=self.head.version + 1, runs=self._indexed(store))
+        store.save_head(self.head)
+        self._clear()
+
+    def _indexed(self, store: RecordStore) -> list[index.Run]:
+        runs, waiting = self.head.runs, [self._words]
+        for words in chain((each() for each in self._unindexed), [None]):
+            if words is not None:
+                waiting.append(words)
+            if (size := sum(map(len, waiting))) and (words is None or size >= _WORDS_PER_RUN):
+                runs, waiting = index.add(store, runs, index.distinct(np.concatenate(waiting))), []
+        return runs
+
+    def _add(self, tag: int, piece: Piece) -> None:
+        self._pieces[tag].append(piece)
+        self._unindexed.append(lambda: index.words_of(_findable(piece().prints), tag))
+
+    def _new_tag(self) -> int:
+        tag = self.head.next_tag
+        if tag >> index.TAG_BITS:
+            raise StorageError(
+                f"the tree has counted {tag:,} sources, the most that it can; rebuild it"
+            )
+        self.head = replace(self.head, next_tag=tag + 1)
+        return tag
+
+
+def _findable(prints: Prints) -> Hashes:
+    """The records, and enough values to find them by in an export with other columns."""
+    values = prints[:, VALUES]
+    if not prints[0, OTHERS]:
+        return values
+    return np.concatenate(
+        [records(prints), values if len(values) <= _FEW_ROWS else values[values & 15 == 0]]
+    )
+
+
+def _encoded(held: Held) -> tuple[int, int, bytes, bytes]:
+    prints, numbers = held
+    width = 3 if prints[:, 2].any() else 2 if prints[:, 1].any() else 1
+    last = abs(int(numbers[-1]))
+    is_plain = numbers.min() == last - len(numbers) + 1
+    listed = b"" if is_plain else numbers.astype("<i8").tobytes()
+    return last, width, np.ascontiguousarray(prints[:, :width], "<u8").tobytes(), listed
+
+
+def _decoded(row: tuple[Any, ...]) -> Held:
+    last, width, stored, listed = row
+    try:
+        columns = np.frombuffer(stored, "<u8").reshape(-1, width)
+        prints = np.zeros((len(columns), 3), np.uint64)
+        prints[:, :width] = columns
+        plain = np.arange(last - len(prints), last) + 1
+        return Held(prints, np.frombuffer(listed, "<i8").reshape(len(prints)) if listed else plain)
+    except (TypeError, ValueError):
+        raise damage("a row of birchdb_records is unreadable") from None

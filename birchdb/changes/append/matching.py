@@ -1,0 +1,331 @@
+"""Which of a part's rows the tree has counted, whatever their order, name or format.
+
+1. A part that begins as a counted source does is an edition of it, and only its tail is new.
+2. Otherwise it shares the records that it has in common with a source, unless that is chance.
+3. A new record that has a telling part of one that is gone is that row again, edited.
+4. Where the rows cannot tell, the part is refused.
+"""
+
+from collections.abc import Container, Iterator
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+
+from birchdb.arrays import Flags, Ints
+from birchdb.changes.append import evidence
+from birchdb.changes.append.evidence import Pairs
+from birchdb.changes.append.index import distinct
+from birchdb.changes.append.ledger import OPENING_ROWS, Held, Ledger, landmarks
+from birchdb.changes.append.parts import Part
+from birchdb.changes.append.prints import IDENTIFIER, OTHERS, VALUES, Prints, records, tally
+from birchdb.changes.digests import Hashes
+from birchdb.errors import SourceError
+from birchdb.store.records import Counted
+
+_ROWS_PER_LOOK_UP = 2**21
+_MOST_STRANGERS = 8  # Where records are common, every source has some of them.
+LONG = 100  # Shorter sources of common records often have each just as often.
+_NO_PAIRS: Pairs = np.empty(0, np.int64), np.empty(0, np.int64)
+
+
+class Shared(NamedTuple):
+    source: Counted
+    held: Held
+    theirs: Ints  # Positions in `held`,
+    ours: Ints  # and among the part's rows past the known ones.
+
+
+@dataclass
+class Match:
+    ledger: Ledger
+    part: Part
+    as_new: bool = False  # What cannot be told is new.
+    met: Container[int] = ()  # The sources that this job's earlier parts are.
+    continued: Counted | None = None
+    known: int = 0  # How many of the part's first rows that source has.
+    has_half_row: bool = False  # That source's last row has since been finished.
+    shared: list[Shared] = field(default_factory=list)
+
+    @cached_property
+    def namesake(self) -> Counted | None:
+        place = self.ledger.place(self.part.path)
+        return self.ledger.source(place.number if place else None)
+
+    def find_edition(self) -> None:
+        if self.part.first_row:
+            self.continued, self.known = self.namesake, self.part.first_row
+        elif not (self.namesake and self._continues(self.namesake)):
+            any(map(self._continues, self._candidates[:_MOST_STRANGERS]))
+
+    def find_shared(self) -> None:
+        if self.known == self.part.n_rows:
+            return
+        settled = {each.source.number for each in self.shared}
+        settled |= {self.continued.number} if self.continued else set()
+        strangers = 0
+        for source in filter(None, [self.namesake, *self._candidates]):
+            if source.number not in settled and strangers < _MOST_STRANGERS:
+                settled.add(source.number)
+                strangers += self._compare(source)
+
+    def share_edition(self) -> None:
+        """Treat the rows of the source that it continues like any that it shares."""
+        if source := self.continued:
+            rows, self.continued, self.known = np.arange(self.known), None, 0
+            self.has_half_row = False
+            self._share(source, self.ledger.held(source), (rows, rows))
+
+    @cached_property
+    def _candidates(self) -> list[Counted]:
+        if self.ledger.is_empty:
+            return []
+        tags = self.ledger.holders(self._wanted())
+        found: dict[int, Counted] = {}
+        # Where every source has some of the records, only the likeliest are wanted.
+        for start in range(0, len(tags), 100):
+            found |= {
+                each.tag: each for each in self.ledger.sources("tag", tags[start : start + 100])
+            }
+            if len(found) > 4 * _MOST_STRANGERS and self.is_coarse:
+                break
+        # Two equal partitions of one collection are both its rows.
+        mine = () if self.part.place else self.met
+        return [found[tag] for tag in tags if tag in found and found[tag].number not in mine]
+
+    @property
+    def is_coarse(self) -> bool:
+        return self.part.printer.chance(True) * (self.part.n_rows - self.known) > 0.01
+
+    def _wanted(self) -> Iterator[Hashes]:
+        part, total = self.part, 0
+        has_other_columns = self.ledger.head.signatures != [part.printer.signature]
+        for start in range(self.known, part.n_rows, _ROWS_PER_LOOK_UP):
+            prints = part.prints(start, min(start + _ROWS_PER_LOOK_UP, part.n_rows))
+            wanted, total = [records(prints)], tally(prints, total)
+            wanted += [prints[:, VALUES]] * has_other_columns
+            if start + len(prints) == part.n_rows:
+                opening = part.prints(self.known, min(self.known + OPENING_ROWS, part.n_rows))
+                wanted.append(landmarks(total, opening))
+            yield np.concatenate(wanted)
+
+    @property
+    def _tries(self) -> int:
+        return self.ledger.head.next_tag
+
+    def _continues(self, source: Counted) -> bool:
+        part, end = self.part, source.open_end
+        is_whole = source.signature == part.printer.signature
+        count = min(source.n_rows, part.n_rows)
+        if source.n_kept < source.n_rows or not (is_whole or count == part.n_rows):
+            return False
+        start, differing = 0, []
+        for held in self.ledger.pieces(source):
+            theirs = _keys(held.prints[: count - start], is_whole)
+            ours = _keys(part.prints(start, start + len(theirs)), is_whole)
+            differing += (start + np.flatnonzero(theirs != ours)[:2]).tolist()
+            if differing or (start := start + len(theirs)) == count:
+                break
+        if differing:
+            if not (
+                end and differing == [source.n_rows - 1] and part.found.begins_with(*end["bytes"])
+            ):
+                return False
+            self.has_half_row = True
+        elif start < count or not self._is_same_source(source, count, is_whole):
+            return False
+        self.continued, self.known = source, count - self.has_half_row
+        return True
+
+    def _is_same_source(self, source: Counted, count: int, is_whole: bool) -> bool:
+        """Given that the first `count` rows of both agree."""
+        part, is_namesake = self.part, source == self.namesake
+        is_equal = source.n_rows == part.n_rows
+        if is_namesake and (is_equal or not self.as_new):
+            return True
+        run = _keys(part.prints(0, min(count, 50_000)), is_whole)
+        if evidence.is_telling_run(run, self.part.printer.chance(is_whole), self._tries):
+            return True
+        if not (is_equal and part.place):
+            return is_equal
+        if not (self.as_new or part.found.is_one_of_many):
+            raise self._refusal(f"has the same few rows as {_called(source)}, which may be chance")
+        return False
+
+    @cached_property
+    def _prints(self) -> Prints:
+        return self.part.prints(self.known, self.part.n_rows)
+
+    @cached_property
+    def _is_new(self) -> Flags:
+        return np.ones(self.part.n_rows - self.known, bool)
+
+    @cached_property
+    def _ours(self) -> "dict[bool, _Records]":
+        return {}
+
+    def _compare(self, source: Counted) -> bool:
+        """Returns whether it only seemed to share records."""
+        is_whole = source.signature == self.part.printer.signature
+        if is_whole not in self._ours:
+            self._ours[is_whole] = _Records(_keys(self._prints, is_whole))
+        held, ours = self.ledger.held(source), self._ours[is_whole]
+        theirs = _keys(held.prints, is_whole)
+        rows = ours.equal_to(theirs)
+        rows = rows[self._is_new[rows]]
+        pairs = self._true_pairs(source, theirs, ours, rows, is_whole) if len(rows) else _NO_PAIRS
+        if not self.as_new and (len(pairs[0]) or source == self.namesake):
+            pairs = self._with_edited(source, held, pairs, is_whole)
+        if len(pairs[0]):
+            self._share(source, held, pairs)
+        return bool(len(rows) and not len(pairs[0]))
+
+    def _share(self, source: Counted, held: Held, pairs: Pairs) -> None:
+        self._is_new[pairs[1]] = False
+        self.shared.append(Shared(source, held, *pairs))
+
+    def _true_pairs(
+        self, source: Counted, theirs: Hashes, ours: "_Records", rows: Ints, is_whole: bool
+    ) -> Pairs:
+        """`rows` are ours that have an equal."""
+        tries, chance = self._tries, self.part.printer.chance(is_whole)
+        old, new = evidence.pair_up(theirs, ours.keys[rows])
+        pairs, n_gone, n_new = (
+            (old, rows[new]),
+            len(theirs) - len(old),
+            self._is_new.sum() - len(old),
+        )
+        is_overlap = evidence.is_overlap(
+            theirs, ours.keys[rows], len(ours.keys), ours.n_doubles, chance, tries
+        )
+        chance = max(chance, ours.repeat_rate, evidence.repeat_rate(theirs))
+        # A new row may happen to equal one that is gone.
+        if is_overlap and chance * n_gone * n_new < 0.5:
+            return pairs
+        is_namesake, is_equal = source == self.namesake, not (n_gone or n_new)
+        if is_namesake and not n_gone and (is_equal or self.part.found.table):
+            return pairs
+        if is_equal and evidence.is_telling_tally(np.unique(theirs, return_counts=True)[1], tries):
+            return pairs
+        old, new = evidence.common_run(theirs, ours.keys)
+        if len(old) and evidence.is_telling_run(theirs[old], chance, tries * len(theirs)):
+            return old[self._is_new[new]], new[self._is_new[new]]
+        if self.as_new:
+            return pairs if is_overlap else _NO_PAIRS
+        is_long_twin = is_equal and len(theirs) >= LONG
+        if (
+            is_overlap
+            or is_namesake
+            or is_long_twin
+            or evidence.agrees_in_place(theirs, ours.keys, chance, tries)
+        ):
+            raise self._refusal(
+                f"has much in common with {_called(source)}, but its records repeat too often to "
+                "tell which rows are counted"
+            )
+        return _NO_PAIRS
+
+    def _with_edited(self, source: Counted, held: Held, pairs: Pairs, is_whole: bool) -> Pairs:
+        """A row whose other columns have changed is still counted. One whose values have is not."""
+        is_gone, is_new = np.ones(len(held.numbers), bool), self._is_new.copy()
+        is_gone[pairs[0]] = is_new[pairs[1]] = False
+        if not (is_gone.any() and is_new.any()):
+            return pairs
+        theirs, ours, is_told = held.prints, self._prints, False
+        for column in (IDENTIFIER, OTHERS, VALUES) if is_whole else ():
+            if not (ours[:, column].any() and theirs[:, column].any()):
+                continue
+            if _is_unique(theirs[:, column]) and _is_unique(ours[:, column]):
+                gone, new = np.flatnonzero(is_gone), np.flatnonzero(is_new)
+                old, at = evidence.pair_up(theirs[gone, column], ours[new, column])
+                old, new = gone[old], new[at]
+                if column == VALUES and (
+                    is_told or not self._are_telling(len(old), is_gone, is_new)
+                ):
+                    break
+                self._require_same_values(source, theirs[old], new)
+                pairs = np.append(pairs[0], old), np.append(pairs[1], new)
+                is_gone[old] = is_new[new] = False
+                is_told = is_told or column != VALUES
+        if not (is_told or not is_gone.any() or not is_new.any()):
+            self._require_no_replacement(source, held, pairs, is_gone, is_new, is_whole)
+        return pairs
+
+    def _are_telling(self, count: int, is_gone: Flags, is_new: Flags) -> bool:
+        return bool(count > 100 * self.part.printer.chance(False) * is_gone.sum() * is_new.sum())
+
+    def _require_same_values(self, source: Counted, theirs: Prints, rows: Ints) -> None:
+        if len(changed := rows[theirs[:, VALUES] != self._prints[rows, VALUES]]):
+            raise self._changed(source, changed)
+
+    def _require_no_replacement(
+        self,
+        source: Counted,
+        held: Held,
+        pairs: Pairs,
+        is_gone: Flags,
+        is_new: Flags,
+        is_whole: bool,
+    ) -> None:
+        """Without an identifier, a row's place is all that ties it to an earlier one."""
+        old, new = pairs
+        if not len(old):
+            others = self._prints[:, OTHERS]
+            if not (is_whole and others.any()) or np.isin(others, held.prints[:, OTHERS]).any():
+                raise self._refusal("was rewritten: it has none of the rows already counted")
+            return
+        numbers = np.abs(held.numbers)
+        shifts = numbers[old] - new
+        rows = numbers[is_gone] - shifts[0]
+        rows = rows[(rows >= 0) & (rows < len(is_new))]
+        if (shifts == shifts[0]).all() and 0 < is_new[rows].sum() < len(old):
+            raise self._changed(source, rows[is_new[rows]])
+        # A database moves a row as it updates it, so only the oldest may have simply gone.
+        if self.part.found.table and np.flatnonzero(is_gone)[-1] > old.min():
+            raise self._refusal(
+                "has lost rows and gained others, which may be the same ones changed"
+            )
+
+    def _changed(self, source: Counted, rows: Ints) -> SourceError:
+        more = f" and {len(rows) - 1:,} more" * (len(rows) > 1)
+        was = "since it was counted" if source == self.namesake else f"from {_called(source)}"
+        return self._refusal(f"has other values in row {self.known + rows.min() + 1:,}{more} {was}")
+
+    def _refusal(self, what: str) -> SourceError:
+        key = f"--key {self.part.printer.identifier or 'COLUMN'}"
+        return SourceError(
+            f"{self.part.name} {what}. Nothing of it was added. If such rows are new ones, pass "
+            f"--as-new; to follow rows that change, load it into a new tree with {key}"
+        )
+
+
+class _Records:
+    def __init__(self, keys: Hashes) -> None:
+        self.keys = keys
+        self._order = np.argsort(keys, kind="stable")
+        self._sorted = keys[self._order]
+        starts = np.flatnonzero(np.append(True, self._sorted[1:] != self._sorted[:-1]))
+        counts = np.diff(starts, append=len(keys)).astype(np.float64)
+        self.n_doubles = int((counts == 2).sum())
+        self.repeat_rate = float(counts @ (counts - 1)) / max(len(keys) * (len(keys) - 1), 1)
+
+    def equal_to(self, others: Hashes) -> Ints:
+        others = distinct(others)
+        starts, stops = (np.searchsorted(self._sorted, others, side) for side in ("left", "right"))
+        lengths = stops - starts
+        places = np.repeat(stops - np.cumsum(lengths), lengths) + np.arange(lengths.sum())
+        return np.sort(self._order[places])
+
+
+def _keys(prints: Prints, is_whole: bool) -> Hashes:
+    """Exports with different columns have only the features in common."""
+    return records(prints) if is_whole else np.ascontiguousarray(prints[:, VALUES])
+
+
+def _is_unique(hashes: Hashes) -> bool:
+    return len(distinct(hashes)) == len(hashes)
+
+
+def _called(source: Counted) -> str:
+    return source.name or "an earlier source"

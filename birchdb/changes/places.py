@@ -1,0 +1,54 @@
+"""Which of a source's files are as they were when they were counted. None is parsed to tell."""
+
+from dataclasses import dataclass, field, replace
+from typing import Self
+
+from birchdb.changes.inputs import Input
+from birchdb.changes.tracker import Position
+from birchdb.handle.open_tree import OpenTree
+from birchdb.store.records import Place, RecordStore
+
+
+@dataclass
+class Survey:
+    changed: list[Input] = field(default_factory=list)
+    # Each with the name of its rows, and their position, unless later files have taken them all.
+    settled: list[tuple[Input, str | None, Position]] = field(default_factory=list)
+    n_settled_rows: int = 0
+    at_rest: list[Place] = field(default_factory=list)  # Whose status will do from now on.
+
+    @classmethod
+    def of(cls, tree: OpenTree, found: Input, *, as_new: bool = False) -> Self:
+        """With `as_new`, a file whose rows were forgotten has them to add again."""
+        inputs, survey = found.files or [found], cls()
+        if not (tree.record.layout and inputs[0].path):
+            return cls(inputs)
+        names = [each.name for each in inputs]
+        with tree.reading() as access:
+            store = RecordStore(access.tx, access.tree_id)
+            standing = store.standing(names)
+            unsure = [
+                each.name
+                for each in inputs
+                if each.name in standing
+                and not (standing[each.name][0] and standing[each.name][0] == each.status)
+            ]
+            places = {place.path: place for place in store.places("path", unsure)}
+        for each in inputs:
+            place, row = places.get(each.name), standing.get(each.name)
+            if not row or (as_new and row[-1]) or (place and not each.holds(place)):
+                survey.changed.append(each)
+                continue
+            _, n_rows, name, tag, source_rows, _ = row
+            is_current = n_rows == source_rows
+            survey.settled.append(
+                (each, name if is_current else None, {"tag": tag, "rows": n_rows})
+            )
+            survey.n_settled_rows += n_rows
+            if place and found.files and each.status:
+                survey.at_rest.append(replace(place, status=each.status))
+        return survey
+
+    @property
+    def positions(self) -> dict[str, Position]:
+        return {name: position for _, name, position in self.settled if name}
