@@ -21,10 +21,12 @@ from birchdb.methods.shared.sums import merge_entries
 
 CLEAR = 0.22  # The least mean evidence for the graph's groups.
 VALLEY = 0.55  # The most crowding that a typical round cluster has on its border.
-_LENIENT = 1.25
+_LENIENT, _MOST_LENIENT = 1.25, 1.5
+_GREAT_LEAD = 0.1
 _CLUMPED = 0.2
 _ANY_WORTH = 0.06
 _OWN_EVIDENCE = 0.3
+_LARGE = 0.05
 _SAME, _ALIKE, _AKIN = 0.985, 0.95, 0.88  # Shares of the weight on which two answers agree.
 
 
@@ -85,7 +87,8 @@ def agreement(survey: Survey, labels: Ints, groups: Groups) -> float:
     """The share of the weight that `labels` keep within the groups; 0 if a clear one is lost."""
     home = hosts(labels, groups.labels, survey.shares)[0]
     found = np.bincount(groups.labels, survey.shares * (home[labels] == groups.labels))
-    is_lost = (found < groups.shares / 2) & (groups.evidence >= _OWN_EVIDENCE)
+    matters = (groups.evidence >= _OWN_EVIDENCE) | (groups.shares >= _LARGE)
+    is_lost = matters & (found < groups.shares / 2)
     return 0.0 if is_lost.any() else float(found.sum())
 
 
@@ -107,11 +110,12 @@ def _by_kmeans(survey: Survey, groups: Groups | None, request: Request) -> Answe
     answer = Answer("round", found.labels, found.is_outlier, k_scores=found.k_scores)
     if rival and agreement(survey, found.labels, rival) < _AKIN:
         return None
-    if answer.k == 1 or not has_valleys(survey, answer, 1 if rival else _LENIENT):
+    if answer.k == 1 or not has_valleys(survey, answer, 1 if rival else _MOST_LENIENT):
         return None
+    # Among hundreds of clusters in many dimensions, entries that mix two of them fill the valleys.
     inliers = ~found.is_outlier
     lead = lead_over_chance(survey.entries[inliers], found.labels[inliers], request.seed)
-    return answer if lead > 0 else None
+    return answer if lead > (0 if has_valleys(survey, answer, _LENIENT) else _GREAT_LEAD) else None
 
 
 def _by_graph(survey: Survey, groups: Groups) -> Answer | None:

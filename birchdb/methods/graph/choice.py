@@ -10,7 +10,8 @@ from birchdb.methods.graph.survey import Survey
 from birchdb.methods.shared.overlap import hosts, totals, without_gaps
 
 _FEW_ENTRIES = 10  # So few make a cluster only if there is evidence for it.
-_COARSER = 0.3  # Of evidence, for each level.
+_COARSER = 0.08
+_AS_GOOD = 0.93  # Of levels that are about as good, the finest is best.
 _PRICE_STEPS = 16
 
 
@@ -49,13 +50,16 @@ class Ladder:
         self.survey, levels = survey, survey.levels
         self._parents = [hosts(a, b, survey.shares)[0] for a, b in pairwise(levels)]
         self._evidence = [survey.evidence_at(level) for level in range(len(levels))]
-        information = [_information(totals(labels, survey.shares)) for labels in levels]
-        worth = [each * found for each, found in zip(information, self._evidence, strict=True)]
-        # Related groups hold together long after their own borders have blurred. So a community
-        # coarser than the level that is best as a whole needs more evidence, or valleys around it.
-        best = int(np.argmax([each.sum() for each in worth]))
+        shares = [totals(labels, survey.shares) for labels in levels]
+        # Among many clusters, joining two costs little information, and related groups hold
+        # together well. So whatever is coarser than the level that is best as a whole, by a
+        # measure that favours no number of clusters, needs more evidence or valleys around it.
+        wholes = [(np.sqrt(s) - s) @ found for s, found in zip(shares, self._evidence, strict=True)]
+        best = int(np.argmax(np.array(wholes) >= _AS_GOOD * max(wholes)))
+        step = _COARSER * _information(shares[best]).sum()
         self._worth = [
-            worth[at] - _COARSER * max(at - best, 0) * information[at] * ~survey.are_basins(labels)
+            _information(shares[at])
+            * (self._evidence[at] - step * max(at - best, 0) * ~survey.are_basins(labels))
             for at, labels in enumerate(levels)
         ]
 

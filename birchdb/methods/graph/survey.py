@@ -23,6 +23,7 @@ from birchdb.methods.shared.overlap import hosts, totals, without_gaps
 _LISTED = 20
 _SEARCHED = 30  # Enough that most entries keep a dozen neighbours in a half.
 _DEALS = 4
+_DEALT_IN_ALL = 4000  # Entries. Small data is cheap to deal more often, and needs it.
 _FINEST = 40  # Entries for each unit of resolution. The communities then have about ten.
 _COARSEST = -10  # A power of two.
 _CERTAIN = 0.3  # The least evidence for a region that valleys surround.
@@ -94,12 +95,13 @@ class Survey:
 
         def mean_support(level: int) -> Floats:
             finer, coarser = max(level - 1, 0), min(level + 1, last)
-            pairs = [(self._halves[i], self._halves[i ^ 1]) for i in range(2 * _DEALS)]
+            pairs = [(self._halves[i], self._halves[i ^ 1]) for i in range(len(self._halves))]
             return np.mean([support(one[finer], other[coarser]) for one, other in pairs], axis=0)
 
         # Measured on data without groups: chance does best with few entries in few dimensions.
         thinness = np.minimum(np.bincount(labels, self.thinness) / members, 1)
-        chance = np.minimum(0.15 + 0.75 * thinness + 3 / members, 1)
+        bulk = np.sqrt(members * sizes / shares.min())  # Between its entries and its rows.
+        chance = np.minimum(0.15 + 0.75 * thinness + 3 / np.minimum(bulk, 3 * members), 1)
         evidence = np.max([mean_support(level) for level in levels], axis=0) - chance
         is_basin = self.are_basins(labels)
         return np.where(is_basin, np.maximum(evidence, _CERTAIN), evidence)
@@ -113,13 +115,16 @@ class Survey:
     def _halves(self) -> list[list[Ints]]:
         """Each half's levels, with a label for every entry. Halves 2i and 2i + 1 make a deal."""
 
+        count = len(self.entries)
+        deals = max(_DEALS, min(_DEALT_IN_ALL // count, count // 16))
+
         def sweep(half: int) -> list[Ints]:
-            kept = self._random(2, half // 2).permutation(len(self.entries)) % 2 == half % 2
+            kept = self._random(2, half // 2).permutation(count) % 2 == half % 2
             near, stand_in = among(self._wide, kept, -(-self._listed * 3 // 5))
             network = network_of(self.entries.n[kept], near).within(self.basins[kept])
             return [labels[stand_in] for labels in self._sweep(network, self._random(3, half))]
 
-        return map_in_threads(sweep, range(2 * _DEALS))
+        return map_in_threads(sweep, range(2 * deals))
 
     def _sweep(self, network: Network, random: Generator) -> list[Ints]:
         """From the finest resolution down, each level starting from the one before."""
