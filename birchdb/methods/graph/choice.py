@@ -10,7 +10,8 @@ from birchdb.methods.graph.survey import Survey
 from birchdb.methods.shared.overlap import hosts, totals, without_gaps
 
 _FEW_ENTRIES = 10  # So few make a cluster only if there is evidence for it.
-_COARSER = 0.08
+_COARSER = 0.12
+_FEW_CLUSTERS = 5
 _AS_GOOD = 0.93  # Of levels that are about as good, the finest is best.
 _PRICE_STEPS = 16
 
@@ -56,7 +57,7 @@ class Ladder:
         # measure that favours no number of clusters, needs more evidence or valleys around it.
         wholes = [(np.sqrt(s) - s) @ found for s, found in zip(shares, self._evidence, strict=True)]
         best = int(np.argmax(np.array(wholes) >= _AS_GOOD * max(wholes)))
-        step = _COARSER * _information(shares[best]).sum()
+        step = _COARSER * max(_information(shares[best]).sum() - np.log(_FEW_CLUSTERS), 0)
         self._worth = [
             _information(shares[at])
             * (self._evidence[at] - step * max(at - best, 0) * ~survey.are_basins(labels))

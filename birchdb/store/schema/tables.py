@@ -187,6 +187,8 @@ runs = _run_table(
     Column("silhouette", Double),
     _required("origin", JSON),
     _required("factors", JSON),
+    Column("structure", Text),
+    Column("clarity", Double),
 )
 
 clusters = _run_table(
