@@ -92,11 +92,13 @@ class Load:
 
     def perform(self, changes: Iterator[Change]) -> None:
         # The source is read before the first change, and so before any lock is taken.
-        changes = chain(list(islice(changes, 1)), changes)
+        changes = chain(first := list(islice(changes, 1)), changes)
         if self.dry_run:
             for change in changes:
                 self._tally(self._rehearse(change))
             return
+        if any(change.added or change.removed or change.summarised for change in first):
+            self.tree.compile_ahead()
         is_atomic = self.input.is_stream or self.job.verb == "insert"
         with (
             self.tree.commits(atomic=is_atomic) as begin,

@@ -95,7 +95,7 @@ def _weighted(
 
 
 def _delete(tree: OpenTree, job: Job, chunks: list[Keys]) -> int:
-    with tree.writing() as writer:
+    with tree.changing() as writer:
         deleted = sum(delete_rows(writer, keys) for keys in chunks)
         summary_of(writer).compact()
         job.count(writer, deleted=deleted)
@@ -104,7 +104,7 @@ def _delete(tree: OpenTree, job: Job, chunks: list[Keys]) -> int:
 
 def _subtract(tree: OpenTree, job: Job, ledger: Ledger, batches: Iterable[Batch]) -> int:
     deleted = 0
-    with tree.writing() as writer, ledger.commit(writer):
+    with tree.changing() as writer, ledger.commit(writer):
         with writer.summary() as summary:
             for batch in batches:
                 rows = counted(writer.record.shape, batch)

@@ -25,7 +25,7 @@ def merge_trees(tree: OpenTree, job: Job, others: Sequence[OpenTree]) -> Merged:
                 f"tree {tree.record.name!r} cannot be merged with itself, or with a backup of it"
             )
     report = Merged()
-    with tree.writing() as writer:
+    with tree.changing() as writer:
         for other in others:
             with _snapshot(other, tree.store, writer) as source:
                 receipt = receipts.receipt_for(source)
