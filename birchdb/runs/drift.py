@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from birchdb.handle.open_tree import Access
+from birchdb.handle.open_tree import Access, OpenTree
 from birchdb.runs.models import load_model
 from birchdb.store.pages import page_reads
 from birchdb.store.schema import tables
@@ -17,6 +17,15 @@ def share_changed(access: Access, *, with_ageing_due: bool) -> float:
     if size.n_entries < run.k or (run.tree_version == size.version and not due):
         return 0
     return summary_of(access).share_changed(run, size.n * 0.5**due)
+
+
+def compile_model(tree: OpenTree) -> None:
+    """Ahead of `fit_drift`, whose transaction would stay open all that while."""
+    with tree.reading() as access:
+        if not (access.record.run_id and (run := access.published_run()).squared_error):
+            return
+        model = load_model(access, run)
+    model.label(np.array([run.origin]))
 
 
 def fit_drift(access: Access) -> float | None:

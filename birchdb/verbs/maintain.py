@@ -13,7 +13,7 @@ from birchdb.options import ClusterOptions, Policy
 from birchdb.results import Maintained
 from birchdb.runs.audit import faults_in
 from birchdb.runs.clustering import draft_run
-from birchdb.runs.drift import fit_drift, share_changed
+from birchdb.runs.drift import compile_model, fit_drift, share_changed
 from birchdb.runs.pruning import Pruning
 from birchdb.runs.publish import publish
 from birchdb.runs.request import ask
@@ -107,6 +107,7 @@ def _tend(tree: OpenTree, report: Maintained) -> None:
 
 def _follow_drift(tree: OpenTree, enough: float, report: Maintained) -> bool:
     """Measure the drift, and cluster again if enough has changed. Tells whether it has."""
+    compile_model(tree)
     with tree.reading() as access:
         if not (access.record.run_id and access.size().n_entries):
             return False

@@ -116,7 +116,8 @@ class Predictor:
             with found.opened(record.shape.kind) as source:
                 has_keys = keys and has_columns(source, [key.name for key in record.shape.keys])
                 batches = source.batches(selection_for(record, source, keys=has_keys))
-                if keys or (encoder.missing == "mean" and encoder.means is None):
+                # A table is let go first, or its snapshot would last as long as the labelling.
+                if keys or found.table or (encoder.missing == "mean" and encoder.means is None):
                     parsed.read(batches)
                 for batch in batches:  # Unless they have gone into the spool.
                     yield encoder.filled(encoder.checked(batch, position)[0])
