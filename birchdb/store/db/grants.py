@@ -9,9 +9,10 @@ import re
 
 from birchdb.store.db.transaction import Transaction
 
-# Rises with each relation that the session creates, and is cheap enough for every transaction.
-CREATIONS = "pg_stat_get_xact_tuples_inserted('pg_class'::regclass)"
-MAY_HAVE_CREATED = f"{CREATIONS} <> ?::int8 OR NOT current_setting('track_counts')::bool"
+# Rises with each relation that the session creates, and falls to 0 only between transactions.
+# It is cheap enough for every commit, and null where the server does not count.
+CREATIONS = """CASE WHEN current_setting('track_counts')::bool
+    THEN pg_stat_get_xact_tuples_inserted('pg_class'::regclass) END"""
 # A relation's link to its schema is written once, so its xmin tells which transaction made it.
 _CREATED = """SELECT c.* FROM pg_depend d JOIN pg_class c ON c.oid = d.objid
     WHERE d.classid = 'pg_class'::regclass AND d.refclassid = 'pg_namespace'::regclass

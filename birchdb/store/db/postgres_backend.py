@@ -55,6 +55,7 @@ _HOME = """SELECT current_schemas(false)::text[], coalesce(?::text, (
 # A restart or a crash changes this, and may hand out again the id of a lost transaction.
 _SERVER_LIFE = """SELECT concat(extract(epoch FROM pg_postmaster_start_time()), ' ',
     extract(epoch FROM pg_stat_get_bgwriter_stat_reset_time()))"""
+_LAST_QUERY = f"SELECT pg_current_xact_id()::text, {grants.CREATIONS}"
 _ENQUIRY_SECONDS = 5.0
 _IDLE = 0  # libpq's PQTRANS_IDLE.
 
@@ -93,11 +94,13 @@ class PostgresBackend(Backend):
         facts = tx.connection.info
         if purpose is Purpose.WRITE and "birchdb_server_life" not in facts:
             facts["birchdb_server_life"] = tx.scalar(_SERVER_LIFE)
-        if purpose is Purpose.READ:
-            _last_rows(tx, self._beginning(tx, "REPEATABLE READ", timeout))
-            return
-        begin = self._beginning(tx, "READ COMMITTED", timeout)
-        ((facts["birchdb_creations"],),) = _last_rows(tx, f"{begin}; SELECT {grants.CREATIONS}")
+        isolation = "REPEATABLE READ" if purpose is Purpose.READ else "READ COMMITTED"
+        begin = self._beginning(tx, isolation, timeout)
+        # To take it for 0 is always safe, and at worst costs the commit a search in vain.
+        if purpose is Purpose.WRITE and (facts.get("birchdb_creations") or not self.is_direct(tx)):
+            ((facts["birchdb_creations"],),) = _last_rows(tx, f"{begin}; SELECT {grants.CREATIONS}")
+        else:
+            tx.new_cursor().execute(begin, prepare=False)
 
     def commit_at_once(self, tx: Transaction, statements: str, timeout: float) -> list[Any]:
         """A transaction in one exchange, which a crash may undo. Returns its last query's rows."""
@@ -117,12 +120,10 @@ class PostgresBackend(Backend):
         facts = tx.connection.info
         tx.close_cursors()
         # This also fails if an error has aborted the transaction, which COMMIT would not.
-        transaction, may_have_created = tx.with_deferred(
-            f"SELECT pg_current_xact_id()::text, {grants.MAY_HAVE_CREATED}",
-            facts["birchdb_creations"],
-        )
-        if may_have_created:
+        transaction, creations = tx.with_deferred(_LAST_QUERY)
+        if creations != (facts.get("birchdb_creations") or 0):
             grants.make_private(tx)
+        facts["birchdb_creations"] = creations
         try:
             tx.new_cursor().execute("COMMIT", prepare=False)
         except self.errors as error:

@@ -120,12 +120,12 @@ class Transaction:
             self._catch_up()
         self.deferred[table] = write, parameters
 
-    def with_deferred(self, query: str, *parameters: Any) -> Any:
+    def with_deferred(self, query: str) -> Any:
         """Send the deferred writes with a query that reads no table, and return its row."""
         writes, self.deferred = self.deferred.values(), {}
         statement = _combined(tuple(write for write, _ in writes), query)
         bound = [value for _, values in writes for value in values]
-        return self.sql(statement, [*bound, *parameters]).fetchone()
+        return self.sql(statement, bound).fetchone()
 
     def _catch_up(self) -> None:
         self.hints.clear()
