@@ -3,20 +3,21 @@
 from typing import NamedTuple
 
 import numpy as np
-import pymetis
 from scipy import sparse
 from scipy.sparse.csgraph import connected_components
 
 from birchdb.arrays import Flags, Floats, Ints
+from birchdb.methods.graph.modularity import Network, communities
+from birchdb.methods.graph.valleys import basins
 from birchdb.methods.interface import Entries
 from birchdb.methods.shared.neighbours import nearest_neighbours
 
 NEIGHBOURS = 10
 
 _ONE_SIDED = 0.01  # What an edge counts for when only one end has the other as a neighbour.
-_IMBALANCE = 500  # In METIS's thousandths: either side of a cut may take up to three quarters.
 _CUT_POWER = 3  # Makes a long cut through thin places cheaper than a short one through a cluster.
-_GREATEST_COST = 10**9
+_COARSE = 8  # The search for small parts starts about this much too coarse.
+_SEARCHED = 30
 _WEAK = 0.4  # Of the mean closeness in a part.
 
 
@@ -29,11 +30,14 @@ class Graph(NamedTuple):
     closeness: Floats
     mutual: Flags
     spacing: Floats  # Each entry's mean distance to its neighbours.
+    region: Ints  # Valleys in the density lie between regions.
 
 
 def neighbour_graph(entries: Entries) -> Graph:
     count = len(entries)
-    neighbours, distances = nearest_neighbours(entries.mean, min(NEIGHBOURS, count - 1))
+    wide = nearest_neighbours(entries.mean, min(_SEARCHED, count - 1))
+    neighbours, distances = wide.first(NEIGHBOURS)
+    region = basins(entries.n, wide, entries.mean.shape[1], NEIGHBOURS * entries.n.min())
     spacing = distances.mean(axis=1)
     ours, theirs = np.arange(count).repeat(neighbours.shape[1]), neighbours.ravel()
     keys = np.concatenate([ours * count + theirs, theirs * count + ours])
@@ -47,27 +51,30 @@ def neighbour_graph(entries: Entries) -> Graph:
     root = np.sqrt(entries.n / entries.n.max())
     rows = root[source] * root[target]
     return Graph(
-        source, target, np.where(mutual, rows, _ONE_SIDED * rows), rows / length, mutual, spacing
+        source,
+        target,
+        np.where(mutual, rows, _ONE_SIDED * rows),
+        rows / length,
+        mutual,
+        spacing,
+        region,
     )
 
 
 def cut_into_parts(graph: Graph, largest: int, seed: int) -> Ints:
-    """Each entry's part: connected, and of at most `largest` entries."""
-    count = len(graph.spacing)
-    part, local = np.zeros(count, np.int64), np.empty(count, np.int64)
+    """Each entry's part: connected, within one region, and of about `largest` entries or fewer."""
+    count, random = len(graph.spacing), np.random.default_rng(seed)
     cost = graph.closeness**_CUT_POWER * graph.bulk
-    pending = [(np.arange(count), np.arange(len(cost)))]
-    while pending:
-        members, edges = pending.pop()
-        if len(members) <= largest:
-            part[members] = members[0]
-            continue
-        local[members] = np.arange(len(members))
-        source, target = local[graph.source[edges]], local[graph.target[edges]]
-        side = _bisect(len(members), source, target, cost[edges], seed)
-        ends = side[source] + side[target]
-        pending += [(members[side == half], edges[ends == 2 * half]) for half in (0, 1)]
-    return _pieces(graph, part)
+    # Without this, the densest places would have the smallest parts.
+    degree = np.sqrt(np.bincount(graph.source, cost))
+    cost /= degree[graph.source] * degree[graph.target]
+    network = Network.of_edges(count, graph.source, graph.target, cost / cost.sum())
+    network, resolution = network.within(graph.region), count / largest / _COARSE
+    part = communities(network, resolution, random)
+    while np.bincount(part).max() > largest:
+        resolution *= 2
+        part = communities(network, resolution, random)
+    return _pieces(graph, part) if largest > 1 else part
 
 
 def _pieces(graph: Graph, part: Ints) -> Ints:
@@ -86,16 +93,3 @@ def _pieces(graph: Graph, part: Ints) -> Ints:
         (holds[holds], (graph.source[holds], graph.target[holds])), (count, count)
     )
     return connected_components(links, directed=False)[1].astype(np.int64)
-
-
-def _bisect(count: int, source: Ints, target: Ints, cost: Floats, seed: int) -> Ints:
-    if count > 3 and len(cost):
-        starts = np.searchsorted(source, np.arange(count + 1))
-        # METIS adds up whole numbers, in 32 bits on some platforms.
-        whole = 1 + (cost * (_GREATEST_COST / cost.sum())).astype(np.int64)
-        options = pymetis.Options(ufactor=_IMBALANCE, seed=seed % 2**31)
-        adjacency = pymetis.CSRAdjacency(starts, target)
-        side = np.asarray(pymetis.part_graph(2, adjacency, eweights=whole, options=options)[1])
-        if side.any() and not side.all():
-            return side
-    return np.arange(count) * 2 // count

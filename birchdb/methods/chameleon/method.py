@@ -2,7 +2,8 @@
 
 As in Barton, Bruna and Kordik's Chameleon 2, parts are split into their connected pieces, and a
 pair is judged against all the edges inside its two clusters, not against their bisections.
-Besides, a light group does not count toward k, so that scraps of noise take no cluster.
+Besides, the parts are communities that cross no valley in the density, and a light group does not
+count toward k, so that scraps of noise take no cluster.
 """
 
 import heapq
@@ -16,10 +17,11 @@ from birchdb.arrays import Flags, Floats, Ints
 from birchdb.methods.chameleon.graph import Graph, cut_into_parts, neighbour_graph
 from birchdb.methods.hierarchy.spanning import spanning_edges
 from birchdb.methods.interface import Clustering, Entries, Request
-from birchdb.methods.shared.choose_k import count_distinct, require_distinct
+from birchdb.methods.shared.canonical import canonical
+from birchdb.methods.shared.choose_k import require_distinct
 from birchdb.methods.shared.nearest import nearest
+from birchdb.methods.shared.overlap import hosts
 from birchdb.methods.shared.shapes import choose_k_by_gap, clustering_by_entries
-from birchdb.methods.shared.sums import merge_entries
 
 _PART_SHARE = 0.025
 _SMALL_PART = 10  # Fewer entries say too little about their own closeness.
@@ -28,6 +30,7 @@ _CLUSTERS_ALLOWED_FOR = 50  # While k is not known.
 _CLOSENESS_POWER = 4
 _LIGHT_SHARE = 0.1  # Of a mean cluster's weight.
 _LIGHT_SHARE_OF_ALL = 0.002  # The same, while k is not known.
+_ACROSS = 0.1  # What a likeness counts for across a valley.
 _NOISE_SPACINGS = 5
 
 
@@ -39,16 +42,20 @@ class _Merge(NamedTuple):
 
 
 def cluster(entries: Entries, request: Request) -> Clustering:
+    distinct, place = canonical(entries)  # Equal entries would use up their neighbours.
+    require_distinct(distinct, request.bounds[0])
+    if len(distinct) == 1:
+        return clustering_by_entries(entries, place, np.zeros(len(entries)))
+    graph = neighbour_graph(distinct)
+    labels, scores = _labels(distinct, graph, request)
+    noise = _is_sparse(distinct, labels, graph.spacing)
+    found = clustering_by_entries(entries, labels[place], graph.spacing[place] / 2, noise[place])
+    return replace(found, k_scores=scores)
+
+
+def _labels(entries: Entries, graph: Graph, request: Request) -> tuple[Ints, dict[int, float]]:
     count = len(entries)
     least, most = request.k_range or (request.k or 1, request.k or _CLUSTERS_ALLOWED_FOR)
-    require_distinct(entries, least)
-    if count_distinct(entries, count) < count:  # Equal entries would use up their neighbours.
-        distinct, copy_of = np.unique(entries.mean, axis=0, return_inverse=True)
-        found = cluster(merge_entries(entries, copy_of, len(distinct)), request)
-        return replace(found, labels=found.labels[copy_of], is_outlier=found.is_outlier[copy_of])
-    if count == 1:
-        return clustering_by_entries(entries, np.zeros(1, np.int64), np.zeros(1))
-    graph = neighbour_graph(entries)
     largest = min(max(_PART_SHARE * count, _SMALL_PART), count / (_PARTS_PER_CLUSTER * most))
     if request.k is None and request.k_range is None:
         largest = max(largest, _SMALL_PART)
@@ -71,10 +78,7 @@ def cluster(entries: Entries, request: Request) -> Clustering:
     left = labels < 0
     if left.any():
         labels[left] = labels[~left][nearest(entries.mean[left], entries.mean[~left])[0]]
-    noise = _is_sparse(entries, labels, graph.spacing)
-    return replace(
-        clustering_by_entries(entries, labels, graph.spacing / 2, noise), k_scores=scores
-    )
+    return labels, scores
 
 
 def _merge_parts(entries: Entries, graph: Graph, part: Ints) -> list[_Merge]:
@@ -87,6 +91,7 @@ def _merge_parts(entries: Entries, graph: Graph, part: Ints) -> list[_Merge]:
     edges: list[dict[int, tuple[float, float]]] = [{} for _ in range(count)]
     for cell, bulk, closeness in zip(cells.tolist(), *(s.tolist() for s in sums), strict=True):
         edges[cell // count][cell % count] = bulk, closeness
+    region = hosts(part, graph.region, entries.n)[0].tolist()
     changed = [0] * count
     merged_into = np.arange(count)
     merges: list[_Merge] = []
@@ -95,7 +100,9 @@ def _merge_parts(entries: Entries, graph: Graph, part: Ints) -> list[_Merge]:
     def offer_best_partner(a: int) -> None:
         own = edges[a].get(a)
         choices = [
-            (-_similarity(e, own, edges[b].get(b)), b) for b, e in edges[a].items() if b != a
+            (-_similarity(e, own, edges[b].get(b)) * (1 if region[a] == region[b] else _ACROSS), b)
+            for b, e in edges[a].items()
+            if b != a
         ]
         if choices:
             negated, b = min(choices)
