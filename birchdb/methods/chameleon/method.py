@@ -31,6 +31,7 @@ _CLOSENESS_POWER = 4
 _LIGHT_SHARE = 0.1  # Of a mean cluster's weight.
 _LIGHT_SHARE_OF_ALL = 0.002  # The same, while k is not known.
 _ACROSS = 0.1  # What a likeness counts for across a valley.
+_BORNE_OUT = 1.25  # For the k that the valleys give too.
 _NOISE_SPACINGS = 5
 
 
@@ -69,9 +70,12 @@ def _labels(entries: Entries, graph: Graph, request: Request) -> tuple[Ints, dic
         counted = _weighty(merges, floor, least)
         similarity = np.array([merges[step].similarity for step in counted])
         heights = np.maximum.accumulate(1 / np.maximum(similarity, 1e-300))
-        k, scores = choose_k_by_gap(
+        _, scores = choose_k_by_gap(
             entries, heights, lambda k: _undo(merges, counted, k)[part] + 1, request.k_range
         )
+        if (regions := int(graph.region.max()) + 1) in scores:
+            scores[regions] *= _BORNE_OUT
+        k = max(scores, key=scores.__getitem__)
     else:
         counted = _weighty(merges, _LIGHT_SHARE * entries.n.sum() / k, k)
     labels = _undo(merges, counted, k)[part]

@@ -16,7 +16,7 @@ from birchdb.methods.shared.overlap import without_gaps
 _LISTED = 10
 # How many neighbours give a density, and how many of its standard errors make a valley. The
 # second pair is for thin curves that lie close together.
-_SCALES = ((10, 1.55), (3, 3.5))
+_SCALES = ((10, 1.55), (3, 3.2))
 _LEAST_ERROR = 0.1  # On a lattice, neighbourhoods do not differ at all.
 _MOST_DIMENSIONS = 3  # In more, a neighbourhood's size says little about the density.
 _STRIDE = 1.2  # Of an entry's spacing. A longer edge crosses a gap.
@@ -42,10 +42,13 @@ def _at_scale(
     gathered = weights + weights[local.entry].sum(axis=1)
     height = np.log(gathered) - power * np.log(spacing)
     # Counting gives one estimate of the error, and the scatter between neighbourhoods that barely
-    # overlap gives another. A thin shape has more places where chance can break it.
+    # overlap gives another.
     scatter = 1.2 * np.median(np.abs(height - height[wide.entry[:, : 3 * used][:, -1]]))
     counting = np.sqrt(0.8 * weights.min() / np.median(gathered) + 0.2 / (listed + 1))
-    error = max(np.sqrt(scatter * counting), _LEAST_ERROR) * np.sqrt(max(2 / power, 1))
+    error = max(np.sqrt(scatter * counting), _LEAST_ERROR)
+    # A thin shape has more places where chance can break it.
+    filled = 1 / np.median(inverse_dimensions(wide, wide.entry.shape[1]))
+    error *= np.sqrt(max(2 / power, 1)) * np.clip(2.2 / filled, 1, 1.25)
 
     strides = near.distance / np.minimum(spacing[:, None], spacing[near.entry])
     passes = np.minimum(height[:, None], height[near.entry])
