@@ -111,10 +111,14 @@ class PostgresBackend(Backend):
         return bool(tx.connection.info["birchdb_is_direct"])
 
     def _beginning(self, tx: Transaction, isolation: str, timeout: float) -> str:
-        settings = [f"SET LOCAL lock_timeout = {max(int(timeout * 1000), 1)}"]
-        if self.is_borrowed or not self.is_direct(tx):
-            settings += [f"SET LOCAL {setting}" for setting in self._settings]
-        return "; ".join([f"BEGIN ISOLATION LEVEL {isolation}", *settings])
+        begin = f"BEGIN ISOLATION LEVEL {isolation}"
+        if timeout == tx.connection.info.get("birchdb_session_timeout"):
+            return begin
+        return f"{begin}; {self._setting('LOCAL', timeout)}"
+
+    def _setting(self, scope: str, timeout: float) -> str:
+        settings = [f"lock_timeout = {max(int(timeout * 1000), 1)}", *self._settings]
+        return "; ".join(f"SET {scope} {setting}" for setting in settings)
 
     def commit(self, tx: Transaction, timeout: float) -> None:
         facts = tx.connection.info
@@ -178,13 +182,13 @@ class PostgresBackend(Backend):
         # SQLAlchemy undoes this when the connection returns to a borrowed Engine.
         connection.execution_options(isolation_level="AUTOCOMMIT").begin()
         try:
-            self._settle_in(tx)
+            self._settle_in(tx, timeout)
         except BaseException:
             self._disconnect(tx)
             raise
         return tx
 
-    def _settle_in(self, tx: Transaction) -> None:
+    def _settle_in(self, tx: Transaction, timeout: float) -> None:
         facts, driver = tx.connection.info, tx.driver
         if "birchdb_is_direct" not in facts:
             # A pooler makes up the process id that it gives a client.
@@ -195,7 +199,8 @@ class PostgresBackend(Backend):
         self._settings = self._settings or self._choose_settings(tx)
         tx.schema, tx.reported = self._schema, self._reported
         if self.is_direct(tx) and not self.is_borrowed:
-            _last_rows(tx, "; ".join(f"SET {setting}" for setting in self._settings))
+            _last_rows(tx, self._setting("SESSION", timeout))
+            facts["birchdb_session_timeout"] = timeout
 
     def _choose_settings(self, tx: Transaction) -> list[str]:
         if (server := tx.driver.info.server_version // 10_000) < _OLDEST_SERVER:
