@@ -17,6 +17,8 @@ from birchdb.errors import ConflictError, InvalidValueError
 from birchdb.estimator.nodes import Node, linked_nodes
 from birchdb.methods.interface import Entries, Request
 from birchdb.methods.registry import find_method
+from birchdb.methods.shared.nearest import nearest
+from birchdb.runs.ids import match_ids
 from birchdb.store import excerpts
 from birchdb.store.pages import page_rows
 from birchdb.store.pages.page_head import read_head
@@ -34,6 +36,8 @@ def as_entries(entries: Features) -> Entries:
 
 
 class InMemory:
+    _last: tuple[Floats, Floats, Ints] | None = None  # Centres, weights and labels.
+
     def __init__(self, settings: TreeSettings) -> None:
         self.settings = settings
         self._tree = CFTree(settings)
@@ -45,15 +49,28 @@ class InMemory:
         return self._tree.entries()[1]
 
     def cluster(self, entries: Features, k: int | None, clusterer: Any) -> tuple[Ints, Flags]:
-        """Each entry's cluster, the heaviest numbered 0 as in a database, and its outlier flag."""
+        """Each entry's cluster and its outlier flag."""
         method = find_method(clusterer)
         most = method.max_entries(self.settings.n_features)
         leaves, leaf_of_entry = entries, np.arange(len(entries))
         if len(entries) > most:
             leaves, leaf_of_entry = condensed([entries], self._tree.metric, most)
         clustering = method.cluster(as_entries(leaves), Request(k=k))
-        ranks = np.argsort(np.argsort(-np.bincount(clustering.labels, leaves.n), kind="stable"))
-        return ranks[clustering.labels][leaf_of_entry], clustering.is_outlier[leaf_of_entry]
+        labels = self._numbers(leaves, clustering.labels)[clustering.labels]
+        self._last = leaves.mean.copy(), leaves.n.copy(), labels
+        return labels[leaf_of_entry], clustering.is_outlier[leaf_of_entry]
+
+    def _numbers(self, leaves: Features, labels: Ints) -> Ints:
+        """From 0 without gaps. Clusters keep theirs, and the heaviest new one gets the lowest."""
+        sizes = np.bincount(labels, leaves.n).astype(np.float64)
+        centres, weights, earlier = self._last or (leaves.mean[:0], leaves.n[:0], labels[:0])
+        old_sizes, k = np.bincount(earlier, weights).astype(np.float64), len(sizes)
+        shared = np.zeros((len(old_sizes), k))
+        np.add.at(shared, (earlier, labels[nearest(centres, leaves.mean)[0]]), weights)
+        numbers = match_ids(np.arange(len(old_sizes)), shared, sizes, old_sizes, k)[0]
+        lacking = np.argsort(numbers)[np.sort(numbers) >= k]
+        numbers[lacking] = np.setdiff1d(np.arange(k), numbers)
+        return numbers
 
     def nodes(self) -> tuple[Node, Node]:
         pages = self._tree.state.pages

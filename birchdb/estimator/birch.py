@@ -141,7 +141,7 @@ class Birch(ClassNamePrefixFeaturesOutMixin, ClusterMixin, TransformerMixin, Bas
         self._require_fitted()
         X = checked_rows(self, X, reset=False)
         # Far from the origin, a distance from dot products would have no digits left.
-        origin = np.median(self.subcluster_centers_, axis=0)
+        origin = np.median(self.subcluster_centers_, axis=0).astype(np.float64)
         centers = self.subcluster_centers_ - origin
         distances = np.empty((X.shape[0], len(centers)), X.dtype)
         for rows, values in dense_chunks(X, widened_to=len(centers)):
@@ -237,7 +237,8 @@ class Birch(ClassNamePrefixFeaturesOutMixin, ClusterMixin, TransformerMixin, Bas
         elif self.n_clusters is not None:
             labels, is_noise = home.cluster(entries, None, self.n_clusters)
             labels[is_noise] = -1
-        self.subcluster_centers_: Floats = entries.mean
+        like = getattr(self, "subcluster_centers_", entries.mean) if X is None else X
+        self.subcluster_centers_: Floats = entries.mean.astype(like.dtype, copy=False)
         self.subcluster_weights_, self.subcluster_labels_ = entries.n, labels
         self._n_features_out = len(entries)
         if X is not None:

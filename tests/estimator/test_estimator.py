@@ -252,3 +252,20 @@ def test_a_password_is_never_shown_or_pickled(url):
         assert b"hunter2" not in pickle.dumps(pipeline)
         assert "hunter2" in clone(model).database
         assert "hunter2" in copy.deepcopy(model).database
+
+
+def test_labels_hold_through_partial_fit_as_sizes_change():
+    model, random = Birch(n_clusters=4).fit(X), np.random.default_rng(0)
+    first = model.predict(CENTRES)
+    assert first.tolist() == [0, 1, 2, 3]
+    for group in (3, 2, 1):
+        model.partial_fit(random.normal(CENTRES[group], size=(4000 // group, 3)))
+        assert np.array_equal(model.predict(CENTRES), first)
+    assert set(model.set_params(n_clusters=2).partial_fit().subcluster_labels_) == {0, 1}
+    assert model.set_params(n_clusters=4).fit(X).predict(CENTRES).tolist() == [0, 1, 2, 3]
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_centres_have_the_inputs_type(dtype):
+    model = Birch(n_clusters=4).fit(X.astype(dtype))
+    assert model.subcluster_centers_.dtype == model.partial_fit().subcluster_centers_.dtype == dtype
