@@ -259,6 +259,15 @@ class ClusterOptions(CutOptions):
     method: Any = _option(_method, "METHOD", "kmeans (default), ward, chameleon, rock and others.")
     seed: int | None = _option(_whole(0), "N", "The random seed (default 0).")
     fresh: bool | None = _flag("Do not start from the last run's centres.")
+    min_size: float | None = _option(
+        _number(), "N", "The lightest cluster, in rows, or below 1 as a share; 0 is the default."
+    )
+    covariance: str | None = _option(
+        _one_of("auto", "full", "diagonal"), "FORM", "gmm: auto (default), full or diagonal."
+    )
+    min_samples: float | None = _option(
+        _number(), "N", "hdbscan: the rows that measure density (default: --min-size)."
+    )
     theta: float | None = _option(
         _number(1), "S", "rock: how alike neighbours are (default 0.5; 0.25 for baskets)."
     )

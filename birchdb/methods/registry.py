@@ -37,6 +37,7 @@ class Method:
     categorical: bool = False  # It takes SampledRows, and not Entries.
     per_column: bool = False  # Its entries come with `column_ssd`.
     centre_based: bool = False  # Prototype i is cluster i's mean.
+    guards_sizes: bool = False  # It sees to light clusters and `min_size` by itself.
     takes_k: bool = True
     takes_distance: bool = False
 
@@ -92,8 +93,27 @@ class Method:
                 f"{self.name} clusters at most {self.max_entries(width):,} entries of {width} "
                 f"features, not {count:,}; condense them first"
             )
-        options = self.options("numeric") | request.options
-        return self.run(entries, replace(request, options=options))
+        request = replace(request, options=self.options("numeric") | request.options)
+        self.require_finer_entries(entries, request.distance_threshold)
+        if self.guards_sizes:
+            return self.run(entries, request)
+        return _lazily("shared.strays", self.run)(entries, request)
+
+    def require_finer_entries(self, entries: Entries, distance: float | None) -> None:
+        """An entry's rows share a cluster, so they must not lie farther apart than the distance."""
+        from birchdb.methods.shared.sizes import wide_diameter
+
+        if distance is None or (wide := wide_diameter(entries)) <= distance:
+            return
+        sizes = {
+            each.name: each.max_entries(entries.mean.shape[1]) for each in (self, METHODS["leader"])
+        }
+        limits = ", and ".join(f"{name} takes {size:,}" for name, size in sizes.items())
+        raise InvalidValueError(
+            f"distance_threshold {distance:g} is finer than the {len(entries):,} leaf entries, "
+            f"which hold rows {wide:.3g} apart; raise it to {1.01 * wide:.3g}, or build the tree "
+            f"with a higher --max-entries ({limits})"
+        )
 
 
 def check_cluster_count(k: int, distance_threshold: float) -> None:
@@ -135,7 +155,7 @@ def _rock_options(kind: str) -> dict[str, Any]:
     return {"theta": 0.25 if kind == "baskets" else 0.5, "assign": "rock", "neighbors": 5}
 
 
-_hierarchy = partial(Method, size=matrix_size, takes_distance=True)
+_hierarchy = partial(Method, size=matrix_size, guards_sizes=True, takes_distance=True)
 
 METHODS = {
     method.name: method
@@ -155,6 +175,23 @@ METHODS = {
             takes_distance=True,
         ),
         Method("chameleon", _lazily("chameleon.method"), _all_pairs_size),
+        Method(
+            "gmm",
+            _lazily("mixture.method"),
+            _at_most(20_000),
+            "mixture.Mixture",
+            lambda kind: {"covariance": "auto"},
+            per_column=True,
+        ),
+        Method(
+            "hdbscan",
+            _lazily("density.hdbscan"),
+            _all_pairs_size,
+            options=lambda kind: {"min_samples": 0},
+            guards_sizes=True,
+            takes_k=False,
+            takes_distance=True,
+        ),
         Method(
             "leader", _lazily("leader"), _at_most(50_000), centre_based=True, takes_distance=True
         ),
@@ -205,6 +242,7 @@ def _external(clusterer: Any) -> Method:
         type(clusterer).__name__,
         _lazily("external", clusterer),
         matrix_size,
+        guards_sizes=True,
         takes_k=count_parameter(clusterer) is not None,
         takes_distance="distance_threshold" in clusterer.get_params(),
     )

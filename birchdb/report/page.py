@@ -29,6 +29,7 @@ _SENTENCES = {
     "split": "Cluster {} split off from {}.",
     "merged": "Cluster {} went into {}.",
     "born": "Cluster {} is new.",
+    "returned": "Cluster {} is back.",
     "retired": "Cluster {} disappeared.",
 }
 
@@ -136,7 +137,7 @@ def _events(past: PastRun) -> list[str]:
     kin: dict[tuple[str, int], list[int]] = defaultdict(list)
     for link in past.links:
         ends = link["from_cluster"], link["to_cluster"]
-        subject, other = ends[::-1] if link["event"] in ("split", "born") else ends
+        subject, other = ends[::-1] if link["event"] in ("split", "born", "returned") else ends
         kin[link["event"], subject].append(other)
     changes = [
         _SENTENCES[event].format(subject, words.listing(sorted(others)))

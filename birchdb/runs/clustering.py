@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from birchdb import clock
+from birchdb.arrays import Floats
 from birchdb.handle.open_tree import OpenTree
 from birchdb.methods.hierarchy.cuts import cut
 from birchdb.methods.interface import Clustering, Request
@@ -35,9 +36,7 @@ def draft_run(tree: OpenTree, asked: Asked) -> Draft:
         # Its metric may be one of angles, which a shift would change.
         leaves = replace(leaves, origin=np.zeros_like(leaves.origin))
     warm = leaves.warm_centers(before) if before.run and not options.get("fresh") else None
-    request = Request(
-        **asked.size(before.run), seed=options["seed"], warm_centers=warm, options=options
-    )
+    request = _request(asked, before.run, leaves, warm)
     with track(f"Clustering {len(leaves.weights):,} {leaves.unit} by {method.name}"):
         clustering = method.cluster(leaves.for_method, request)
     return _draft(asked, before, leaves, clustering)
@@ -49,8 +48,18 @@ def draft_cut(tree: OpenTree, asked: Asked) -> Draft:
         linkage, run = read_linkage(access), access.published_run()
         before = Predecessor.read(access, forwarded=False)
         leaves = stored_leaves(access, run)
-    clustering = cut(run.method, leaves.for_method, linkage, Request(**asked.size(run)))
+    clustering = cut(run.method, leaves.for_method, linkage, _request(asked, run, leaves))
     return _draft(asked, before, leaves, clustering)
+
+
+def _request(
+    asked: Asked, previous: RunRecord | None, leaves: Leaves, warm: Floats | None = None
+) -> Request:
+    """A method gets `min_size` in the weight of its own leaves."""
+    options = dict(asked.options)
+    if size := options.get("min_size"):
+        options["min_size"] = (size * leaves.n if size < 1 else size) / leaves.rate
+    return Request(**asked.size(previous), seed=options["seed"], warm_centers=warm, options=options)
 
 
 def _draft(asked: Asked, before: Predecessor, leaves: Leaves, clustering: Clustering) -> Draft:
@@ -63,7 +72,8 @@ def _draft(asked: Asked, before: Predecessor, leaves: Leaves, clustering: Cluste
     shared *= leaves.rate
     if before.clusters:
         leaves.add_replaced_weight(shared, before, clustering, profiles)
-    ids, links = before.match(shared, sizes)
+    factors = None if asked.method.categorical else leaves.factors
+    ids, links = before.match(shared, sizes, profiles, factors)
     record = RunRecord(
         (before.run_id or 0) + 1,
         clock.now(),

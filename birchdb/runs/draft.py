@@ -12,6 +12,7 @@ from birchdb.handle.open_tree import Access
 from birchdb.methods.models.interface import Model
 from birchdb.runs.ids import Link, match_ids
 from birchdb.runs.models import load_model
+from birchdb.runs.returning import recognise, with_returned
 from birchdb.store.runs import RunRecord
 from birchdb.store.schema import tables
 from birchdb.summaries.leaves import Profiles
@@ -48,6 +49,7 @@ class Predecessor:
     cluster_ids: Ints
     weights: Floats
     model: Model | None
+    retired: list[dict[str, Any]]  # Clusters that have ended, as they last were.
 
     @classmethod
     def read(cls, access: Access, *, forwarded: bool = True, with_model: bool = False) -> Self:
@@ -69,6 +71,7 @@ class Predecessor:
             cluster_ids.astype(np.int32),
             weights.copy(),  # A view would keep all three columns.
             model,
+            runs.retired_clusters(run_id) if run_id else [],
         )
 
     @property
@@ -96,6 +99,12 @@ class Predecessor:
         np.add.at(shared, (old, labels[now]), then)
         return shared
 
-    def match(self, shared: Floats, sizes: Floats) -> tuple[Ints, list[Link]]:
+    def match(
+        self, shared: Floats, sizes: Floats, profiles: Profiles, factors: Floats | None
+    ) -> tuple[Ints, list[Link]]:
         old_ids = self.field("cluster_id").astype(np.int64)
-        return match_ids(old_ids, shared, sizes, self.field("n"), self.next_cluster_id)
+        ids, links = match_ids(old_ids, shared, sizes, self.field("n"), self.next_cluster_id)
+        if np.isin(ids, old_ids).all():
+            return ids, links
+        first_new_id = int(np.setdiff1d(ids, old_ids)[0])
+        return with_returned(ids, links, recognise(self.retired, profiles, factors), first_new_id)

@@ -8,7 +8,7 @@ import numpy as np
 
 from birchdb.arrays import Floats, Ints
 
-Event = Literal["continued", "born", "split", "merged", "retired"]
+Event = Literal["continued", "born", "returned", "split", "merged", "retired"]
 
 # Two clusters are kin when what they share is at least this part of the smaller. Less is only
 # a border that shifted, or a few strays.

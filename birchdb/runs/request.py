@@ -20,7 +20,8 @@ class Asked:
     def size(self, previous: RunRecord | None) -> dict[str, Any]:
         """The k, range of k or distance to aim for. With none given, the last run's k holds."""
         k, distance = self.options.get("k"), self.options.get("distance_threshold")
-        if k is None and distance is None and previous and "clusterer" not in self.options:
+        is_free = k is None and distance is None and self.method.takes_k
+        if is_free and previous and "clusterer" not in self.options:
             k = previous.k
         return {
             "k": k if isinstance(k, int) else None,
@@ -60,8 +61,14 @@ def ask(
         outdated |= {"distance_threshold", "clusterer", "passes"}
     if new.keys() & {"clusterer", *_SIZES}:
         outdated |= _SIZES
+    if not method.takes_k:
+        outdated.add("k")
+    if "clusterer" in new:
+        outdated.add("min_size")
+        if new.get("min_size"):
+            raise InvalidValueError(f"min_size is for birchdb's own methods, not {method.name}")
     options = own | {name: value for name, value in stored.items() if name not in outdated} | new
-    for name in ("fresh", "passes"):
+    for name in ("fresh", "passes", "min_size"):
         if not options.get(name):
             options.pop(name, None)
     return _validated(Asked(method, options))

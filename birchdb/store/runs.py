@@ -5,7 +5,7 @@ from dataclasses import asdict, dataclass, fields
 from datetime import datetime
 from typing import Any
 
-from sqlalchemy import Table, insert, select
+from sqlalchemy import Table, func, insert, select
 
 from birchdb import clock
 from birchdb.store.db.transaction import Transaction
@@ -14,6 +14,7 @@ from birchdb.store.schema.page_tables import current_entry
 from birchdb.tree.errors import damage
 
 _FORWARDED_ENTRY = current_entry("a.tree_id", "a")
+_MOST_RETIRED = 2000
 
 
 @dataclass(frozen=True)
@@ -64,6 +65,20 @@ class RunStore:
             WHERE tree_id = ? AND run_id = ? ORDER BY {order}"""
         rows = self._tx.sql(query, [self._tree_id, run_id]).fetchall()
         return list(zip(*rows, strict=True)) or [()] * len(names)
+
+    def retired_clusters(self, run_id: int) -> list[dict[str, Any]]:
+        """The last record of each cluster that ended before this run, the newest first."""
+        every, last_run = tables.clusters.c, func.max(tables.clusters.c.run_id).label("run_id")
+        ends = select(every.cluster_id, last_run).where(every.tree_id == self._tree_id)
+        last = ends.group_by(every.cluster_id).having(last_run < run_id).subquery()
+        query = select(every.cluster_id, every.center, every.spread).filter_by(
+            tree_id=self._tree_id, cluster_id=last.c.cluster_id, run_id=last.c.run_id
+        )
+        query = query.order_by(every.run_id.desc(), every.cluster_id).limit(_MOST_RETIRED)
+        try:
+            return [dict(row) for row in self._tx.execute(query).mappings()]
+        except ValueError:  # Damaged history is for `check` to report, and costs only old ids.
+            return []
 
     def has_rows(self, table: Table, run_id: int) -> bool:
         query = f"SELECT 1 FROM {table.name} WHERE tree_id = ? AND run_id = ? LIMIT 1"

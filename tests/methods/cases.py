@@ -4,7 +4,6 @@ import numpy as np
 
 from birchdb.methods.interface import Entries, Request
 from birchdb.methods.registry import find_method
-from birchdb.methods.shared.nearest import nearest
 
 P = [(0, 2), (0, 0), (1.5, 0), (5, 0), (5, 2)]
 FIVE = [(10, 5), (20, 20), (30, 10), (30, 15), (5, 10)]
@@ -28,6 +27,7 @@ def groups(clustering):
 
 def predict(clustering, rows):
     """Each row's cluster, and whether it is an outlier."""
-    model = clustering.model
-    index, distance = nearest(np.array(rows, float), model.prototypes)
-    return model.labels[index], distance > model.limits[index]
+    rows, ids = np.array(rows, float), np.arange(clustering.labels.max() + 1)
+    model = clustering.model.as_model(ids, np.zeros(rows.shape[1]), np.ones(rows.shape[1]))
+    found = model.label(rows)
+    return found.cluster_ids, found.is_outlier

@@ -36,7 +36,7 @@ def test_diana_follows_its_definition(width, far, k):
     rows = np.random.default_rng(k).normal(size=(80, width))
     rows[0] *= far
     expected, diameters = plain_diana(rows, k)
-    clustering = run("diana", points(rows), k=k)
+    clustering = run("diana", points(rows), k=k, options={"min_size": 1})
     assert groups(clustering) == expected
     np.testing.assert_allclose(clustering.linkage[::-1, 2][: k - 1], diameters)
 

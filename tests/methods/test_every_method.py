@@ -1,4 +1,4 @@
-"""What holds for each method other than k-means."""
+"""What holds for each method that takes a k, other than k-means."""
 
 import subprocess
 import sys
@@ -9,10 +9,12 @@ from sklearn.metrics import adjusted_rand_score
 
 from birchdb.errors import InvalidValueError
 from birchdb.methods.interface import Entries
+from birchdb.methods.models.mixture import Mixture
 from birchdb.methods.registry import METHOD_NAMES, find_method
 from tests.methods.cases import P, points, predict, run
 
-every_method = pytest.mark.parametrize("name", [name for name in METHOD_NAMES if name != "kmeans"])
+NAMES = [name for name in METHOD_NAMES if name != "kmeans" and find_method(name).takes_k]
+every_method = pytest.mark.parametrize("name", NAMES)
 
 
 def blobs(count=400, width=2, seed=0):
@@ -24,9 +26,13 @@ def blobs(count=400, width=2, seed=0):
 
 def assert_sound(clustering, entries, k):
     model = clustering.model
-    assert set(clustering.labels[~clustering.is_outlier]) == set(range(k)) == set(model.labels)
-    assert len(model.prototypes) == len(model.labels) == len(model.limits)
-    assert np.isfinite(model.prototypes).all()
+    is_mixture = isinstance(model, Mixture)
+    places, ids = (
+        (model.means, model.cluster_ids) if is_mixture else (model.prototypes, model.labels)
+    )
+    assert set(clustering.labels[~clustering.is_outlier]) == set(range(k)) == set(ids)
+    assert len(places) == len(ids) == len(model.limits)
+    assert np.isfinite(places).all()
     assert not np.isnan(model.limits).any()
     labels, flagged = predict(clustering, entries.mean)
     assert np.array_equal(labels, clustering.labels)
@@ -103,7 +109,7 @@ def test_repeats_on_any_number_of_threads_and_leaves_its_input_alone(name, monke
     assert np.array_equal(results[0].model.limits, results[1].model.limits)
 
 
-@pytest.mark.parametrize("name", ["kmedoids", "cure", "chameleon", "leader"])
+@every_method
 def test_a_few_far_rows_are_flagged_and_take_no_cluster(name):
     rows, truth = blobs(2000)
     far = 10_000 + np.random.default_rng(0).normal(size=(5, 2))

@@ -49,7 +49,7 @@ def test_merges_are_the_papers(seed):
     random = np.random.default_rng(seed)
     rows = list(dict.fromkeys(map(frozenset, random_baskets(random, 30))))
     weights, theta = random.uniform(0.5, 2, len(rows)), [0.3, 0.4, 0.5][seed % 3]
-    labels = rock(Itemsets.of(rows), weights, 4, theta)
+    labels = rock(Itemsets.of(rows), weights, 4, theta, min_size=0.1)
     assert groups_of(labels) == rock_by_the_paper(rows, weights, 4, theta)
 
 

@@ -7,7 +7,7 @@ from scipy.cluster import hierarchy
 from sklearn.cluster import HDBSCAN
 
 import birchdb
-from birchdb.methods.registry import METHOD_NAMES
+from birchdb.methods.registry import METHOD_NAMES, find_method
 from birchdb.store.labels import LabelStore
 from tests.api.data import CENTRES, blobs, same_partition, save_csv
 from tests.sql import query, scalar
@@ -17,7 +17,8 @@ from tests.sql import query, scalar
 def test_every_method_labels_and_keeps_its_ids_across_restarts(cli, database_url, tmp_path, method):
     points, truth = blobs(1500)
     file = save_csv(tmp_path / "a.csv", points[:1000])
-    options = ["--method", method, "-k", 10, "--scale", "none", "--max-entries", 600]
+    options = ["--method", method, "--scale", "none", "--max-entries", 600]
+    options += ["-k", 10] * find_method(method).takes_k
     assert cli("run", database_url, "t", file, *options).code == 0
     save_csv(file, points)
     assert cli("run", database_url, "t").code == 0
@@ -74,7 +75,7 @@ def test_a_scikit_learn_clusterer_predicts_after_a_restart(db):
     assert tree.cluster(method="kmeans").k == 10
 
 
-def test_lineage_follows_births_splits_and_merges_and_ids_are_not_reused(db, database_url):
+def test_lineage_follows_births_splits_and_merges_and_an_old_id_comes_back(db, database_url):
     tree = db.create_tree("t", max_entries=200)
     tree.insert(blobs()[0])
     first = tree.cluster()
@@ -84,7 +85,7 @@ def test_lineage_follows_births_splits_and_merges_and_ids_are_not_reused(db, dat
     assert np.array_equal(tree.predict(CENTRES), probes)
     assert tree.cluster(11, fresh=True).cluster_ids.tolist() == list(range(11))
     tree.cluster(10)
-    assert 11 in tree.cluster(11).cluster_ids
+    assert tree.cluster(11).cluster_ids.tolist() == list(range(11))
     events = (
         "SELECT run_id, event FROM t_lineage WHERE run_id > 1 AND event <> 'continued' ORDER BY 1"
     )
@@ -223,6 +224,7 @@ def test_labels_of_retired_clusters_are_renewed_source_by_source(
         db.run("t", file, k=10, method="ward", relabel="new")
     tree = db.tree("t")
     tree.cut(2)
+    tree.maintain(keep_runs=1)  # Or the old ids would come back.
     tree.cut(10)
     assert tree.run().labelled.labelled == 300
     assert dead_labels(database_url) > 0

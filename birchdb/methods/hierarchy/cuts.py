@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from birchdb.arrays import Floats, Ints
+from birchdb.arrays import Flags, Floats, Ints
 from birchdb.compiled.jit import kernel
 from birchdb.errors import CorruptionError
 from birchdb.limits import MAX_CLUSTERS
@@ -13,7 +13,9 @@ from birchdb.methods.registry import check_cluster_count, find_method
 from birchdb.methods.shared.choose_k import choose_k, require_distinct
 from birchdb.methods.shared.disjoint_sets import find_root
 from birchdb.methods.shared.inliers import outliers_for
+from birchdb.methods.shared.nearest import nearest
 from birchdb.methods.shared.shapes import choose_k_by_gap, clustering_by_entries
+from birchdb.methods.shared.strays import without_strays
 
 _SCRAP_SHARE = 0.002  # Of the weight.
 
@@ -40,6 +42,7 @@ def _number_merges(pairs: Ints, parent: Ints, linkage: Floats) -> None:
 def cut(method_name: str, entries: Entries, linkage: Floats, request: Request) -> Clustering:
     """The clusters at the request's k or distance, or at the best k."""
     find_method(method_name).validate(request.k, request.distance_threshold, request.k_range)
+    find_method(method_name).require_finer_entries(entries, request.distance_threshold)
     count = len(entries)
     linkage = np.array(linkage, np.float64, order="C").reshape(-1, 4)
     joined_at = np.full(2 * count - 1, -1.0)
@@ -47,31 +50,58 @@ def cut(method_name: str, entries: Entries, linkage: Floats, request: Request) -
         raise CorruptionError(
             f"the stored merges are not a hierarchy of {count} entries; cluster the tree again"
         )
-    # Centroid linkage can merge below an earlier merge; the cut goes by the highest so far.
-    heights = np.maximum.accumulate(linkage[:, 2])
-    scores: dict[int, float] = {}
-    if request.k is not None:
-        k = request.k
-        require_distinct(entries, k)
-    elif request.distance_threshold is not None:
-        k = count - int(np.searchsorted(heights, request.distance_threshold, "right"))
-        check_cluster_count(k, request.distance_threshold)
-    elif method_name == "single":
-        k, scores = choose_k_by_gap(
-            entries, heights, lambda k: labels_at(linkage, k), request.k_range
-        )
-    else:
-        k, scores = _choose_k(entries, linkage, request)
     spacing = joined_at[:count]
     if method_name == "ward":  # Its heights grow with the weights.
         spacing = spacing / np.sqrt(entries.n)
-    clustering = clustering_by_entries(entries, labels_at(linkage, k), spacing)
-    return replace(clustering, linkage=linkage, k_scores=scores)
+
+    def solve(aside: Flags, request: Request) -> Clustering:
+        least = request.options.get("min_size") or 0
+        k, scores = _place_of_cut(method_name, entries, linkage, request, aside)
+        if request.k is not None and (least or aside.any()):
+            k = _cut_with_groups(linkage, entries.n * ~aside, least, k)
+        labels = labels_at(linkage, k)
+        sizes = np.bincount(labels, entries.n * ~aside)
+        aside = aside | ((sizes < min(least, sizes.max())) | (sizes == 0))[labels]
+        if aside.any():
+            labels[~aside] = np.unique(labels[~aside], return_inverse=True)[1]
+            labels[aside] = labels[~aside][nearest(entries.mean[aside], entries.mean[~aside])[0]]
+        clustering = clustering_by_entries(entries, labels, spacing, aside if aside.any() else None)
+        return replace(clustering, linkage=linkage, k_scores=scores)
+
+    return without_strays(solve, entries, request)
 
 
-def _choose_k(entries: Entries, linkage: Floats, request: Request) -> tuple[int, dict[int, float]]:
+def _place_of_cut(
+    method_name: str, entries: Entries, linkage: Floats, request: Request, aside: Flags
+) -> tuple[int, dict[int, float]]:
+    # Centroid linkage can merge below an earlier merge; the cut goes by the highest so far.
+    heights = np.maximum.accumulate(linkage[:, 2])
+    if request.k is not None:
+        require_distinct(entries, request.k)
+        return request.k, {}
+    if request.distance_threshold is not None:
+        k = len(entries) - int(np.searchsorted(heights, request.distance_threshold, "right"))
+        check_cluster_count(k, request.distance_threshold)
+        return k, {}
+    if method_name == "single":
+        return choose_k_by_gap(entries, heights, lambda k: labels_at(linkage, k), request.k_range)
+    return _choose_k(entries, linkage, request, ~(aside | outliers_for(entries, request)))
+
+
+def _cut_with_groups(linkage: Floats, weights: Floats, least: float, groups: int) -> int:
+    """The highest cut with so many groups that weigh `least`, or else with the most."""
+    sums, children = weights.tolist(), linkage[:, :2].astype(np.int64)
+    for a, b in children.tolist():
+        sums.append(sums[a] + sums[b])
+    counts = (np.array(sums) >= max(least, np.finfo(float).tiny)).astype(np.int64)
+    gains = counts[children].sum(axis=1) - counts[len(weights) :]
+    return 1 + int(np.minimum(np.cumsum([counts[-1], *gains[::-1]]), groups).argmax())
+
+
+def _choose_k(
+    entries: Entries, linkage: Floats, request: Request, kept: Flags
+) -> tuple[int, dict[int, float]]:
     """Outliers are not scored, or a few far rows against all the others would always win."""
-    kept = ~outliers_for(entries, request)
     inliers = entries[kept]
     if request.k_range:
         return choose_k(inliers, lambda k: labels_at(linkage, k)[kept], request.k_range)

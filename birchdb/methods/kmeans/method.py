@@ -24,7 +24,7 @@ def cluster(entries: Entries, request: Request) -> Clustering:
         warm = None
     k, scores = (request.k, {}) if request.k is not None else _choose(entries, request, warm)
     require_distinct(entries, k)
-    is_outlier, rough = trim(entries, k, random)
+    is_outlier, rough = trim(entries, k, random, request.options.get("min_size"))
     solution = best_from(rough, random)
     if warm is not None:
         kept = improve(resume(solution.entries, warm, k, random), random, reluctant=True)
@@ -50,7 +50,7 @@ def _choose(
     entries: Entries, request: Request, warm: Floats | None
 ) -> tuple[int, dict[int, float]]:
     low = request.k_range[0] if request.k_range else 1
-    inliers = entries[~find_outliers(entries, None)]
+    inliers = entries[~find_outliers(entries, None, request.options.get("min_size"))]
     if count_distinct(inliers, low) < low:
         inliers = entries
 

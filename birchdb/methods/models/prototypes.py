@@ -18,9 +18,9 @@ class NearestPrototype:
     factors: Floats
 
     def nearest(self, values: Any) -> tuple[Ints, Floats]:
-        from birchdb.methods.shared.nearest import nearest
+        from birchdb.methods.shared.districts import nearest_of_many
 
-        return nearest(values, self.prototypes, self.origin, self.factors)
+        return nearest_of_many(values, self.prototypes, self.origin, self.factors)
 
     def label(self, values: Any) -> Labels:
         index, distances = self.nearest(values)

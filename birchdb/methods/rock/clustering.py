@@ -9,8 +9,11 @@ from birchdb.methods.rock.method import rock
 def cluster(sample: SampledRows, request: Request) -> Clustering:
     values, weights = sample
     rows, theta = values.tolist(), request.options["theta"]
-    labels = rock(as_itemsets(rows, {}), weights, request.k, theta, by_degree=are_baskets(rows))
+    itemsets, least = as_itemsets(rows, {}), request.options.get("min_size")
+    labels = rock(itemsets, weights, request.k, theta, by_degree=are_baskets(rows), min_size=least)
     is_outlier = labels < 0
+    if is_outlier.all() and least:
+        raise InvalidValueError(f"no group weighs min_size at theta={theta:g}; lower either")
     if is_outlier.all():
         raise InvalidValueError(f"no two rows are as similar as theta={theta:g}; lower it")
     kept = ~is_outlier

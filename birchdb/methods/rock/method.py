@@ -23,7 +23,9 @@ from birchdb.methods.rock.items import (
     link_exponent,
     measure_similarity,
 )
+from birchdb.methods.shared.sizes import LIGHT_SHARE
 
+_FEW_ROWS = 7.5  # The paper's smallest clusters have eight.
 _WEIGHT_CLASSES = 256
 _MOST_CUTS = 50  # How many of the last merges may be undone when k is not given.
 _CHUNK_ROWS = 256
@@ -32,12 +34,21 @@ Links = NDArray[np.float32]
 
 
 def rock(
-    sample: Itemsets, weights: Floats, k: int | None, theta: float, *, by_degree: bool = False
+    sample: Itemsets,
+    weights: Floats,
+    k: int | None,
+    theta: float,
+    *,
+    by_degree: bool = False,
+    min_size: float | None = None,
 ) -> Ints:
     """Each row's cluster, the heaviest first, or -1 for a row without neighbours.
 
     More than k clusters remain when no links join them. Without k, merging stops where the
     links' modularity is greatest.
+
+    A few rows are left out too, where a cluster for them would force two real groups together.
+    A group under `min_size` always is.
 
     The paper expects links from the groups' sizes alone. Baskets of popular items have far more
     than that, and swallow the rest, so `by_degree` expects them from each group's own links.
@@ -59,12 +70,35 @@ def rock(
     if len(linked):
         sizes = weights[linked] / weights.max()
         neighbors = np.ascontiguousarray(neighbors[:, linked])
-        groups = _agglomerate(
+        merges, gains = _agglomerate(
             neighbors, word_weights / weights.max(), sizes, k, exponent, by_degree
         )
-        heaviest_first = np.argsort(-np.bincount(groups, sizes), kind="stable")
-        labels[linked] = np.argsort(heaviest_first)[groups]
+        merges, least = _merges_to_keep(merges, gains, weights[linked], k, min_size)
+        groups = np.arange(len(linked))
+        for kept, absorbed in merges[::-1].tolist():
+            groups[absorbed] = groups[kept]
+        totals = np.bincount(groups, weights[linked])
+        ranks = np.argsort(np.argsort(-totals, kind="stable"))
+        labels[linked] = np.where(totals >= least, ranks, -1)[groups]
     return labels[copy_of]
+
+
+def _merges_to_keep(
+    merges: Ints, gains: Floats, weights: Floats, k: int | None, min_size: float | None
+) -> tuple[Ints, float]:
+    """Those merges, and the least weight of a cluster after them."""
+    if k is None:
+        first = max(len(merges) - _MOST_CUTS, 0)
+        return merges[: first + np.argmax(np.cumsum([0, *gains[first:]]))], min_size or 0
+    least = min_size or min(_FEW_ROWS * float(np.median(weights)), LIGHT_SHARE * weights.sum() / k)
+    sums, joins_real = weights.copy(), np.zeros(len(merges), bool)
+    for step, (kept, absorbed) in enumerate(merges.tolist()):
+        joins_real[step] = min(sums[kept], sums[absorbed]) >= least
+        sums[kept], sums[absorbed] = sums[kept] + sums[absorbed], 0
+    # A merge that lowers the modularity was made only to reach k.
+    forced = np.flatnonzero(joins_real & ((gains < 0) | bool(min_size)))
+    undone = forced[::-1][: max(k - int((sums >= least).sum()), 0)]
+    return np.delete(merges, undone, axis=0), least if min_size or len(undone) else 0
 
 
 def _distinct(sample: Itemsets) -> tuple[Ints, Ints]:
@@ -110,7 +144,8 @@ def _agglomerate(
     k: int | None,
     exponent: float,
     by_degree: bool,
-) -> Ints:
+) -> tuple[Ints, Floats]:
+    """The merges, and what each did to modularity."""
     count = len(sizes)
     # The upper triangle: rows i <= j have their links at starts[i] + j.
     rows = np.arange(count)
@@ -137,12 +172,7 @@ def _agglomerate(
         np.zeros(count),
         gains,
     )
-    if k is None:
-        least = max(done - _MOST_CUTS, 0)
-        done = least + int(np.argmax(np.cumsum([0, *gains[least:done]])))
-    for kept, absorbed in merges[:done][::-1].tolist():
-        rows[absorbed] = rows[kept]
-    return np.unique(rows, return_inverse=True)[1]
+    return merges[:done], gains[:done]
 
 
 @kernel(_nrt=False)

@@ -10,4 +10,4 @@ def outliers_for(entries: Entries, request: Request) -> Flags:
     """Enough distinct entries remain for the least k that the request allows."""
     least = request.k_range[0] if request.k_range else request.k
     require_distinct(entries, least or 1)
-    return find_outliers(entries, least)
+    return find_outliers(entries, least, request.options.get("min_size"))

@@ -18,18 +18,18 @@ from birchdb.methods.kmeans.lloyd import Solution
 from birchdb.methods.kmeans.search import draw, improve, start
 from birchdb.methods.shared.choose_k import count_distinct
 from birchdb.methods.shared.nearest import kernel_input, nearest, squared_distance
-from birchdb.methods.shared.row_limits import row_limits
+from birchdb.methods.shared.row_limits import quantiles, row_limits
+from birchdb.methods.shared.sizes import few_rows
 from birchdb.methods.shared.sums import merge_entries
 
 _MAX_SHARE = 0.15  # Of the weight. More than this is data, however it lies.
-_FEW_ROWS = 9.5
-_FEW_SHARE = 0.1  # Of a mean cluster. In small data even a few rows are a cluster.
 _FAR_OUT = 3.5  # Mean distances from the middle of the data.
 _ROUNDS = 6
+_LOW = [0.1, 0.5]  # The quantiles that draw a fence.
 _DENSITY_PROBES = 1024
 
 
-def find_outliers(entries: Entries, k: int | None) -> Flags:
+def find_outliers(entries: Entries, k: int | None, min_size: float | None = None) -> Flags:
     """The entries to leave out of a search for k clusters. At least k distinct ones remain.
 
     Data with nothing far out has none, which is quick to see.
@@ -39,13 +39,15 @@ def find_outliers(entries: Entries, k: int | None) -> Flags:
     if distances.max() * entries.n.sum() <= _FAR_OUT * (entries.n * distances).sum():
         return np.zeros(len(entries), bool)
     k = count_distinct(entries, k or min(10, 1 + len(entries) // 20))
-    return trim(entries, k, np.random.default_rng(0))[0]
+    return trim(entries, k, np.random.default_rng(0), min_size)[0]
 
 
-def trim(entries: Entries, k: int, random: Generator) -> tuple[Flags, Solution]:
+def trim(
+    entries: Entries, k: int, random: Generator, min_size: float | None = None
+) -> tuple[Flags, Solution]:
     """The outliers, also those between clusters, and a rough k-means solution for the rest."""
     whole = start(entries, k, random)
-    few = few_rows(entries, k)
+    few = min(few_rows(entries, k), 0.999 * (min_size or math.inf))
     removed, core = np.zeros(len(entries), bool), whole
     for peel in (_peel_strays, _peel_noise):
         leaving, core = peel(core, few, random)
@@ -65,11 +67,6 @@ def trim(entries: Entries, k: int, random: Generator) -> tuple[Flags, Solution]:
             break
         removed, core = far, improve(core, random)
     return far, core
-
-
-def few_rows(entries: Entries, k: int) -> float:
-    """The greatest weight that is too little for a cluster of its own."""
-    return float(min(_FEW_ROWS * min(entries.n.max(), 1), _FEW_SHARE * entries.n.sum() / k))
 
 
 def build_clustering(
@@ -95,19 +92,12 @@ class _Scales:
         weights = np.where(entries.ssd > 0, entries.n, np.minimum(entries.n, np.median(entries.n)))
         order = np.argsort(distances)
         distances, weights, labels = distances[order], weights[order], solution.labels[order]
-        low, self.typical = _quantiles(distances, weights * (distances > 0), np.array([len(order)]))
+        low, self.typical = quantiles(
+            distances, weights * (distances > 0), np.array([len(order)]), _LOW
+        )
         order = np.argsort(labels.astype(np.int16 if solution.k < 2**15 else int), kind="stable")
-        lows, self.medians = _quantiles(distances[order], weights[order], np.bincount(labels))
+        lows, self.medians = quantiles(distances[order], weights[order], np.bincount(labels), _LOW)
         self.fences = np.maximum(_fence(lows, self.medians), _fence(low, self.typical))
-
-
-def _quantiles(values: Floats, weights: Floats, counts: Ints) -> Floats:
-    """The 10th and 50th percentile of each run of sorted values."""
-    ends = np.cumsum(counts)
-    running = np.concatenate([[0], np.cumsum(weights)])
-    before = running[ends - counts]
-    places = np.searchsorted(running, before + np.outer([0.1, 0.5], running[ends] - before)) - 1
-    return values[np.clip(places, ends - counts, ends - 1)]
 
 
 def _fence(low: Floats, median: Floats) -> Floats:

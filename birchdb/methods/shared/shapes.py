@@ -7,9 +7,9 @@ import numpy as np
 from birchdb.arrays import Flags, Floats, Ints
 from birchdb.methods.interface import Clustering, Entries, Prototypes
 from birchdb.methods.shared.choose_k import count_distinct, require_distinct
+from birchdb.methods.shared.row_limits import fences, row_limits
 from birchdb.methods.shared.sums import merge_entries
 
-_FENCE_RADII = 4
 _SPACINGS = 6
 _ENTRY_RADII = 3
 _CLUSTER_RADII = 2
@@ -32,8 +32,7 @@ def clustering_by_entries(
     if is_outlier is None:
         offsets = clusters.mean.take(labels, axis=0)
         offsets -= entries.mean
-        fences = _FENCE_RADII**2 * clusters.ssd / clusters.n
-        is_outlier = np.einsum("ij,ij->i", offsets, offsets) > fences[labels]
+        is_outlier = np.linalg.norm(offsets, axis=1) > fences(entries, offsets, labels)[labels]
     if is_outlier.any():
         is_outlier = is_outlier & (np.bincount(labels, ~is_outlier) > 0)[labels]
         members = np.where(is_outlier, -1, labels)
@@ -43,6 +42,10 @@ def clustering_by_entries(
     limits = np.minimum(_SPACINGS * np.maximum(spacing, usual[labels]), widest[labels])
     # The last term keeps a lone row, moved by rounding alone, in its own cluster.
     limits += _ENTRY_RADII * np.sqrt(entries.ssd / entries.n) + 1e-6 * spacing
+    # In high dimensions nothing is several spacings away, and the rows' own fence is nearer.
+    kept = ~is_outlier
+    fenced = row_limits(entries[kept], labels[kept], entries.mean[kept], labels[kept])
+    limits[kept] = np.minimum(limits[kept], fenced + 1e-6 * spacing[kept])
     limits[is_outlier] = -1
     return Clustering(labels, is_outlier, Prototypes(entries.mean, labels, limits))
 

@@ -1,0 +1,1 @@
+"""Clusters and oddness from how densely the rows lie."""

@@ -1,0 +1,100 @@
+"""HDBSCAN (Campello, Moulavi and Sander), with each entry as a bubble of rows (Breunig and others).
+
+Sizes and stabilities are in weight. Where every entry is one row, this is the paper's algorithm.
+"""
+
+import logging
+from dataclasses import replace
+
+import numpy as np
+
+from birchdb.arrays import Floats, Ints
+from birchdb.errors import InvalidValueError
+from birchdb.limits import MAX_CLUSTERS
+from birchdb.methods.density.reach import core_distances, dimensions
+from birchdb.methods.hierarchy.cuts import labels_at, linkage_matrix
+from birchdb.methods.hierarchy.spanning import spanning_edges
+from birchdb.methods.interface import Clustering, Entries, Prototypes, Request
+from birchdb.methods.shared.nearest import nearest
+from birchdb.methods.shared.outliers import find_outliers
+from birchdb.methods.shared.shapes import clustering_by_entries
+from birchdb.methods.shared.sizes import row_weight
+
+_USUAL_ROWS = 10
+_USUAL_SHARE = 0.005
+_ROUNDING = 1e-9
+_NOISE = -1
+
+
+def cluster(entries: Entries, request: Request) -> Clustering:
+    least = request.options.get("min_size") or _usual_size(entries)
+    cores = core_distances(entries, request.options["min_samples"] or least)
+    # Half the width, along any line, of an even spread of rows.
+    extents = np.sqrt(3 * entries.ssd / entries.n / dimensions(entries))
+    linkage = linkage_matrix(*spanning_edges(entries.mean, cores, extents))
+    least *= 1 - _ROUNDING
+    if (distance := request.distance_threshold) is None:
+        labels = _most_stable(linkage, entries.n, cores, least)
+    else:
+        labels = _linked_within(distance, linkage, entries.n * (cores <= distance), least)
+    noise = labels == _NOISE
+    if noise.all():
+        logging.getLogger("birchdb").info("hdbscan found no two dense groups, so all is one")
+        labels, noise = np.zeros_like(labels), find_outliers(entries, 1)
+    labels[~noise] = np.unique(labels[~noise], return_inverse=True)[1]
+    if labels.max() >= MAX_CLUSTERS:
+        raise InvalidValueError(f"hdbscan found over {MAX_CLUSTERS:,} clusters; raise min_size")
+    labels[noise] = labels[~noise][nearest(entries.mean[noise], entries.mean[~noise])[0]]
+    clustering = clustering_by_entries(entries, labels, cores, noise)
+    if distance is None:
+        return clustering
+    limits = np.where(noise, -1, distance + np.sqrt(3 * entries.ssd / entries.n))
+    return replace(clustering, model=Prototypes(entries.mean, labels, limits))
+
+
+def _usual_size(entries: Entries) -> float:
+    total, row = entries.n.sum(), row_weight(entries)
+    return float(max(min(_USUAL_ROWS * row, total / 10), _USUAL_SHARE * total))
+
+
+def _linked_within(distance: float, linkage: Floats, weights: Floats, least: float) -> Ints:
+    """DBSCAN's clusters of core rows."""
+    labels = labels_at(linkage, 1 + int((linkage[:, 2] > distance * (1 + _ROUNDING)).sum()))
+    is_cluster = np.bincount(labels, weights) >= least
+    if not is_cluster.any():
+        raise InvalidValueError(
+            f"no group of {least:,.6g} rows is dense at distance_threshold {distance:g}; "
+            "raise that, or lower min_size"
+        )
+    return np.where(is_cluster[labels], labels, _NOISE)
+
+
+def _most_stable(linkage: Floats, weights: Floats, cores: Floats, least: float) -> Ints:
+    """Each entry's cluster, of those that last longest as the density rises. Never the root."""
+    count, heights = len(weights), np.concatenate([cores, linkage[:, 2]])
+    unit = heights.max() or 1
+    densities = (1 / np.maximum(heights / unit, 1e-100)).tolist()
+    children = linkage[:, :2].astype(np.int64).tolist()
+    # By node: its weight; for the cluster that it ends, the sum of weight times the density at
+    # which that weight leaves; and the greatest stability of clusters within that one.
+    sizes, within = (weights / least).tolist(), [0.0] * (2 * count - 1)
+    mass = [size * density for size, density in zip(sizes, densities, strict=False)]
+    chosen = [False] * (2 * count - 1)
+    for node, (a, b) in enumerate(children, count):
+        density = densities[node]
+        sizes.append(sizes[a] + sizes[b])
+        a, b = (a, b) if sizes[a] >= sizes[b] else (b, a)
+        if sizes[a] >= 1 > sizes[b]:
+            mass.append(mass[a] + density * sizes[b])
+            within[node] = within[a]
+            continue
+        mass.append(density * sizes[node])
+        for child in (a, b) if sizes[b] >= 1 else ():
+            stability = mass[child] - density * sizes[child]
+            chosen[child] = stability >= within[child] and heights[node] > 0
+            within[node] += max(stability, within[child])
+    labels = [_NOISE] * (2 * count - 1)
+    for node in range(2 * count - 2, count - 1, -1):
+        for child in children[node - count]:
+            labels[child] = child if labels[node] == _NOISE and chosen[child] else labels[node]
+    return np.array(labels[:count])

@@ -1,0 +1,107 @@
+import numpy as np
+import pytest
+from scipy.spatial.distance import cdist
+from sklearn.cluster import DBSCAN, HDBSCAN
+from sklearn.datasets import make_moons
+from sklearn.metrics import adjusted_rand_score
+
+import birchdb
+from birchdb.errors import InvalidValueError
+from birchdb.methods.density.reach import core_distances
+from birchdb.methods.shared.districts import nearest_of_many
+from birchdb.methods.shared.nearest import nearest
+from tests.api.data import save_csv
+from tests.methods.cases import points, run
+from tests.sql import query
+
+
+def noisy(count, seed=0):
+    random = np.random.default_rng(seed)
+    rows, truth = make_moons(count, noise=0.06, random_state=seed)
+    blob, noise = random.normal(3, 0.2, (count // 4, 2)), random.uniform(-2, 4, (count // 10, 2))
+    return np.vstack([rows, blob, noise]), np.r_[truth, [2] * len(blob), [-1] * len(noise)]
+
+
+def with_noise(clustering):
+    return np.where(clustering.is_outlier, -1, clustering.labels)
+
+
+@pytest.mark.parametrize("weight", [1, 7, 60, 10_000])
+def test_core_distances_equal_those_of_the_repeated_rows(weight):
+    random = np.random.default_rng(weight)
+    rows, weights = random.normal(size=(300, 3)), random.integers(1, 6, 300)
+    gaps = np.sort(cdist(rows, rows.repeat(weights, axis=0)))
+    expected = gaps[:, min(weight, weights.sum()) - 1]
+    assert core_distances(points(rows, weights), weight) == pytest.approx(expected)
+
+
+@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize(("size", "samples"), [(5, None), (25, None), (60, 4)])
+def test_single_rows_give_scikit_learns_clusters_and_noise(seed, size, samples):
+    rows = noisy(800, seed)[0]
+    ours = with_noise(
+        run("hdbscan", points(rows), options={"min_size": size, "min_samples": samples})
+    )
+    theirs = HDBSCAN(min_cluster_size=size, min_samples=samples, copy=True).fit_predict(rows)
+    assert adjusted_rand_score(theirs, ours) > 0.99  # Tied edges may fall either way.
+
+
+def test_a_distance_gives_dbscans_core_rows():
+    rows = noisy(800)[0]
+    ours = with_noise(
+        run("hdbscan", points(rows), options={"min_size": 10}, distance_threshold=0.15)
+    )
+    theirs = DBSCAN(0.15, min_samples=10).fit(rows)
+    core = theirs.core_sample_indices_
+    assert np.array_equal(np.flatnonzero(ours >= 0), core)
+    assert adjusted_rand_score(theirs.labels_[core], ours[core]) == 1
+    with pytest.raises(InvalidValueError, match="raise that, or lower min_size"):
+        run("hdbscan", points(rows), distance_threshold=1e-4)
+
+
+@pytest.mark.parametrize(("scale", "weight"), [(1e-9, 1000), (1e90, 1e-12)])
+def test_units_and_order_do_not_matter(scale, weight):
+    rows = noisy(800)[0]
+    other = run("hdbscan", points(rows[::-1] * scale, np.full(len(rows), weight)))
+    plain = run("hdbscan", points(rows))
+    assert adjusted_rand_score(with_noise(plain), with_noise(other)[::-1]) == 1
+
+
+@pytest.mark.parametrize("rows", [[[1.0]], [[1.0]] * 30, [[0.0], [1.0]] * 30, [[0.0], [5.0]]])
+def test_few_distinct_rows_are_a_cluster_each(rows):
+    clustering = run("hdbscan", points(rows))
+    assert not clustering.is_outlier.any()
+    assert adjusted_rand_score(np.ravel(rows).astype(int), clustering.labels) == 1
+
+
+def test_merged_entries_keep_shapes_noise_and_ids(cli, database_url, tmp_path):
+    rows, truth = noisy(12_000)
+    order = np.random.default_rng(0).permutation(len(rows))
+    rows, truth = rows[order], truth[order]
+    file = save_csv(tmp_path / "a.csv", rows[:11_000])
+    cli("run", database_url, "t", file, "-k", 7, "--max-entries", 1500)
+    assert cli("run", database_url, "t", "--method", "hdbscan").code == 0
+    save_csv(file, rows)
+    assert cli("run", database_url, "t", "--relabel", "all").code == 0
+    stored = query(database_url, "SELECT cluster_id, is_outlier FROM t_labels ORDER BY row_number")
+    ids, is_noise = np.array(stored, int).T
+    assert adjusted_rand_score(truth[truth >= 0], np.where(is_noise, -1, ids)[truth >= 0]) > 0.98
+    assert is_noise[truth < 0].mean() > 0.5
+    events = query(database_url, "SELECT event FROM t_lineage WHERE run_id = 3")
+    assert events == [("continued",)] * 3
+    with birchdb.connect(database_url) as db:
+        assert np.array_equal(db.tree("t").predict(rows), ids)
+        with pytest.raises(InvalidValueError, match="leave k out"):
+            db.tree("t").cluster(3)
+
+
+@pytest.mark.parametrize("width", [1, 2, 9])
+def test_districts_find_the_same_prototypes_as_a_full_search(width):
+    random = np.random.default_rng(width)
+    rows = random.normal(size=(40_000, width)) + 30 * random.integers(8, size=(40_000, 1))
+    rows = rows.round(1)  # For ties.
+    prototypes = rows[:1500][np.argsort(rows[:1500, 0])] / 2
+    rows[7], rows[8] = np.nan, 1e6
+    frame = np.zeros(width), np.full(width, 0.5)
+    ours, full = (search(rows, prototypes, *frame) for search in (nearest_of_many, nearest))
+    assert np.array_equal(ours, full, equal_nan=True)
