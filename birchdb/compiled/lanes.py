@@ -7,6 +7,7 @@ registers the machine has. Nothing here checks bounds.
 
 import operator
 from collections.abc import Callable
+from functools import wraps
 from typing import Any
 
 import numpy as np
@@ -23,9 +24,10 @@ _CACHE_LINE = 64
 Pointer = Any
 Vector = Any
 
-intrinsic: Any = extending.intrinsic  # Its stubs count the typing context as an argument.
+_intrinsic: Any = extending.intrinsic  # Its stubs count the typing context as an argument.
 
 _INT = ir.IntType(32)
+_FIRST = object()  # In a signature: whatever type the first argument has.
 
 
 class _Lanes(types.Type):
@@ -61,10 +63,13 @@ def _broadcast(builder: Any, scalar: Any, count: int) -> Any:
     return builder.shuffle_vector(first, blank, _numbers([0] * count))
 
 
+def _bits(element: Any) -> int:
+    return 64 if element == ir.DoubleType() else 32
+
+
 def _call(builder: Any, name: str, vector: Any, returns: Any, arguments: list[Any]) -> Any:
-    bits = 64 if vector.element == ir.DoubleType() else 32
     signature = ir.FunctionType(returns, [argument.type for argument in arguments])
-    name = name.format(f"v{vector.count}f{bits}")
+    name = name.format(f"v{vector.count}f{_bits(vector.element)}")
     return builder.call(cgutils.get_or_insert_function(builder.module, signature, name), arguments)
 
 
@@ -78,10 +83,10 @@ def _mask(builder: Any, start: Any, stop: Any) -> Any:
     return builder.icmp_signed("<", _numbers(range(DOUBLES)), remaining)
 
 
-def _place(context: Any, builder: Any, pointer_type: Any, args: Any, count: int) -> tuple[Any, Any]:
+def _place(builder: Any, pointer: Any, start: Any, count: int) -> tuple[Any, Any]:
     _keep_loops_as_written(builder)
-    vector = ir.VectorType(context.get_value_type(pointer_type.dtype), count)
-    return vector, builder.bitcast(builder.gep(args[0], [args[1]]), vector.as_pointer())
+    vector = ir.VectorType(pointer.type.pointee, count)
+    return vector, builder.bitcast(builder.gep(pointer, [start]), vector.as_pointer())
 
 
 def _fold(builder: Any, vector: Any, combine: Callable[[Any, Any], Any]) -> Any:
@@ -92,7 +97,21 @@ def _fold(builder: Any, vector: Any, combine: Callable[[Any, Any], Any]) -> Any:
     return builder.extract_element(vector, _INT(0))
 
 
-@intrinsic
+def _primitive(returns: Any, *takes: Any) -> Callable[[Callable[..., Any]], Any]:
+    """For a function that writes LLVM's instructions. Kernels call it without the builder."""
+
+    def define(write: Callable[..., Any]) -> Any:
+        @wraps(write)
+        def typed(_: Any, first: Any, *others: Any) -> Any:
+            result, *arguments = (first if kind is _FIRST else kind for kind in (returns, *takes))
+            return result(*arguments), lambda _, builder, __, args: write(builder, *args)
+
+        return _intrinsic(typed)
+
+    return define
+
+
+@_intrinsic
 def row_at(_: Any, matrix: Any, row: Any) -> Any:
     """A pointer to `matrix[row]`, of a C-contiguous array."""
 
@@ -107,176 +126,132 @@ def row_at(_: Any, matrix: Any, row: Any) -> Any:
     return types.CPointer(matrix.dtype)(matrix, types.intp), generate
 
 
-@intrinsic
-def past(_: Any, pointer: Any, count: Any) -> Any:
+@_primitive(_FIRST, _FIRST, types.intp)
+def past(builder: Any, pointer: Any, count: Any) -> Any:
     """The pointer, moved on by `count` values."""
-    return pointer(pointer, types.intp), lambda _, builder, __, args: builder.gep(args[0], args[1:])
+    return builder.gep(pointer, [count])
 
 
-def _prefetch(builder: Any, place: Any) -> None:
+def _prefetch(builder: Any, pointer: Any, index: Any) -> None:
     kind = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, _INT, _INT, _INT])
     function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
-    builder.call(function, [builder.bitcast(place, cgutils.voidptr_t), _INT(0), _INT(3), _INT(1)])
+    place = builder.bitcast(builder.gep(pointer, [index]), cgutils.voidptr_t)
+    builder.call(function, [place, _INT(0), _INT(3), _INT(1)])
 
 
-@intrinsic
-def prefetch(_: Any, pointer: Any, index: Any) -> Any:
+@_primitive(types.none, _FIRST, types.intp)
+def prefetch(builder: Any, pointer: Any, index: Any) -> None:
     """Start to bring `pointer[index]` into the processor's cache."""
-
-    def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        _prefetch(builder, builder.gep(args[0], args[1:]))
-
-    return types.none(pointer, types.intp), generate
+    _prefetch(builder, pointer, index)
 
 
-@intrinsic
-def prefetch_row(_: Any, pointer: Any, count: Any) -> Any:
+@_primitive(types.none, _FIRST, types.intp)
+def prefetch_row(builder: Any, pointer: Any, count: Any) -> None:
     """Likewise for `pointer[:count]`."""
-
-    def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        size = args[1].type
-        last, line = builder.sub(args[1], size(1)), size(8 * _CACHE_LINE // pointer.dtype.bitwidth)
-        with cgutils.for_range_slice(builder, size(0), last, line) as (index, _):
-            _prefetch(builder, builder.gep(args[0], [index]))
-        _prefetch(builder, builder.gep(args[0], [last]))
-
-    return types.none(pointer, types.intp), generate
+    size = count.type
+    last, line = builder.sub(count, size(1)), size(8 * _CACHE_LINE // _bits(pointer.type.pointee))
+    with cgutils.for_range_slice(builder, size(0), last, line) as (index, _):
+        _prefetch(builder, pointer, index)
+    _prefetch(builder, pointer, last)
 
 
-@intrinsic
-def load(_: Any, pointer: Any, start: Any, stop: Any) -> Any:
+@_primitive(_doubles, _FIRST, types.intp, types.intp)
+def load(builder: Any, pointer: Any, start: Any, stop: Any) -> Any:
     """DOUBLES values from `start` on, as float64, with zeros from `stop` on."""
-
-    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        vector, place = _place(context, builder, pointer, args, DOUBLES)
-        arguments = [place, _INT(1), _mask(builder, *args[1:]), ir.Constant(vector, None)]
-        values = _call(builder, "llvm.masked.load.{}.p0", vector, vector, arguments)
-        return builder.fpext(values, context.get_value_type(_doubles))
-
-    return _doubles(pointer, types.intp, types.intp), generate
+    vector, place = _place(builder, pointer, start, DOUBLES)
+    arguments = [place, _INT(1), _mask(builder, start, stop), ir.Constant(vector, None)]
+    values = _call(builder, "llvm.masked.load.{}.p0", vector, vector, arguments)
+    return builder.fpext(values, ir.VectorType(ir.DoubleType(), DOUBLES))
 
 
-@intrinsic
-def store(_: Any, pointer: Any, start: Any, stop: Any, values: Any) -> Any:
+@_primitive(types.none, _FIRST, types.intp, types.intp, _doubles)
+def store(builder: Any, pointer: Any, start: Any, stop: Any, values: Any) -> None:
     """Write the values from `start` on, but none from `stop` on."""
-
-    def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        vector, place = _place(context, builder, pointer, args, DOUBLES)
-        arguments = [args[3], place, _INT(1), _mask(builder, *args[1:3])]
-        _call(builder, "llvm.masked.store.{}.p0", vector, ir.VoidType(), arguments)
-
-    return types.none(pointer, types.intp, types.intp, _doubles), generate
+    vector, place = _place(builder, pointer, start, DOUBLES)
+    arguments = [values, place, _INT(1), _mask(builder, start, stop)]
+    _call(builder, "llvm.masked.store.{}.p0", vector, ir.VoidType(), arguments)
 
 
-@intrinsic
-def store_rounded(_: Any, pointer: Any, start: Any, values: Any) -> Any:
+@_primitive(types.none, _FIRST, types.intp, _doubles)
+def store_rounded(builder: Any, pointer: Any, start: Any, values: Any) -> None:
     """Write all DOUBLES values as float32."""
-
-    def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        vector, place = _place(context, builder, pointer, args, DOUBLES)
-        builder.store(builder.fptrunc(args[2], vector), place, align=1)
-
-    return types.none(pointer, types.intp, _doubles), generate
+    vector, place = _place(builder, pointer, start, DOUBLES)
+    builder.store(builder.fptrunc(values, vector), place, align=1)
 
 
-@intrinsic
-def load_singles(_: Any, pointer: Any, start: Any) -> Any:
+@_primitive(_singles, _FIRST, types.intp)
+def load_singles(builder: Any, pointer: Any, start: Any) -> Any:
     """SINGLES float32 values from `start` on."""
-
-    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        vector, place = _place(context, builder, pointer, args, SINGLES)
-        return builder.load(place, align=1, typ=vector)
-
-    return _singles(pointer, types.intp), generate
+    vector, place = _place(builder, pointer, start, SINGLES)
+    return builder.load(place, align=1, typ=vector)
 
 
-@intrinsic
-def store_singles(_: Any, pointer: Any, start: Any, values: Any) -> Any:
-    def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        builder.store(args[2], _place(context, builder, pointer, args, SINGLES)[1], align=1)
-
-    return types.none(pointer, types.intp, _singles), generate
+@_primitive(types.none, _FIRST, types.intp, _singles)
+def store_singles(builder: Any, pointer: Any, start: Any, values: Any) -> None:
+    builder.store(values, _place(builder, pointer, start, SINGLES)[1], align=1)
 
 
-@intrinsic
-def doubles_of(_: Any, value: Any) -> Any:
+@_primitive(_doubles, types.float64)
+def doubles_of(builder: Any, value: Any) -> Any:
     """DOUBLES copies of a number."""
-    return _doubles(types.float64), lambda _, builder, __, args: _broadcast(
-        builder, args[0], DOUBLES
-    )
+    return _broadcast(builder, value, DOUBLES)
 
 
-@intrinsic
-def singles_of(_: Any, value: Any) -> Any:
+@_primitive(_singles, types.float32)
+def singles_of(builder: Any, value: Any) -> Any:
     """SINGLES copies of a number."""
-    return _singles(types.float32), lambda _, builder, __, args: _broadcast(
-        builder, args[0], SINGLES
-    )
+    return _broadcast(builder, value, SINGLES)
 
 
-@intrinsic
-def magnitude(_: Any, values: Any) -> Any:
-    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        return _call(builder, "llvm.fabs.{}", args[0].type, args[0].type, list(args))
-
-    return values(values), generate
+@_primitive(_FIRST, _FIRST)
+def magnitude(builder: Any, values: Any) -> Any:
+    return _call(builder, "llvm.fabs.{}", values.type, values.type, [values])
 
 
-@intrinsic
-def add_product(_: Any, sums: Any, left: Any, right: Any) -> Any:
+@_primitive(_FIRST, _FIRST, _FIRST, _FIRST)
+def add_product(builder: Any, sums: Any, left: Any, right: Any) -> Any:
     """`sums + left * right`, in one step on machines that have it."""
-
-    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        return _call(builder, "llvm.fmuladd.{}", args[0].type, args[0].type, args[::-1])
-
-    return sums(sums, sums, sums), generate
+    return _call(builder, "llvm.fmuladd.{}", sums.type, sums.type, [right, left, sums])
 
 
-@intrinsic
-def total(_: Any, values: Any) -> Any:
+@_primitive(types.float64, _doubles)
+def total(builder: Any, values: Any) -> Any:
     """The sum of the lanes, always in the same order."""
-    return values.scalar(values), lambda _, builder, __, args: _fold(builder, args[0], builder.fadd)
+    return _fold(builder, values, builder.fadd)
 
 
-@intrinsic
-def least_lane(_: Any, values: Any) -> Any:
-    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        return _fold(
-            builder, args[0], lambda a, b: builder.select(builder.fcmp_ordered("<", a, b), a, b)
-        )
-
-    return values.scalar(values), generate
+@_primitive(types.float64, _doubles)
+def least_lane(builder: Any, values: Any) -> Any:
+    compare = builder.fcmp_ordered
+    return _fold(builder, values, lambda a, b: builder.select(compare("<", a, b), a, b))
 
 
-@intrinsic
-def if_less(_: Any, left: Any, right: Any, then: Any, otherwise: Any) -> Any:
+@_primitive(_FIRST, _FIRST, _FIRST, _FIRST, _FIRST)
+def if_less(builder: Any, left: Any, right: Any, then: Any, otherwise: Any) -> Any:
     """Lane by lane, `then if left < right else otherwise`."""
-
-    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        return builder.select(builder.fcmp_ordered("<", *args[:2]), *args[2:])
-
-    return then(left, right, then, otherwise), generate
+    return builder.select(builder.fcmp_ordered("<", left, right), then, otherwise)
 
 
-@intrinsic
-def transpose(_: Any, pointer: Any) -> Any:
+@_primitive(types.int64, types.uint64)
+def count_bits(builder: Any, word: Any) -> Any:
+    return builder.ctpop(word)
+
+
+@_primitive(types.none, _FIRST)
+def transpose(builder: Any, pointer: Any) -> None:
     """Turn SINGLES rows of DOUBLES float32 values into DOUBLES rows of SINGLES, in place."""
-
-    def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        vector = ir.VectorType(ir.FloatType(), SINGLES // 2)
-        start = builder.bitcast(args[0], vector.as_pointer())
-        places = [builder.gep(start, [_INT(i)], source_etype=vector) for i in range(2 * DOUBLES)]
-        parts = [builder.load(place, align=1, typ=vector) for place in places]
-        for _ in range(DOUBLES.bit_length() - 1):  # Each round puts the even places first.
-            parts = [
-                builder.shuffle_vector(low, high, _numbers(range(odd, SINGLES, 2)))
-                for odd in (0, 1)
-                for low, high in zip(parts[::2], parts[1::2], strict=True)
-            ]
-        for values, place in zip(parts, places, strict=True):
-            builder.store(values, place, align=1)
-
-    return types.none(pointer), generate
+    vector = ir.VectorType(ir.FloatType(), SINGLES // 2)
+    start = builder.bitcast(pointer, vector.as_pointer())
+    places = [builder.gep(start, [_INT(i)], source_etype=vector) for i in range(2 * DOUBLES)]
+    parts = [builder.load(place, align=1, typ=vector) for place in places]
+    for _ in range(DOUBLES.bit_length() - 1):  # Each round puts the even places first.
+        parts = [
+            builder.shuffle_vector(low, high, _numbers(range(odd, SINGLES, 2)))
+            for odd in (0, 1)
+            for low, high in zip(parts[::2], parts[1::2], strict=True)
+        ]
+    for values, place in zip(parts, places, strict=True):
+        builder.store(values, place, align=1)
 
 
 def _define_operator(function: Any, instruction: str) -> None:

@@ -197,7 +197,7 @@ METHODS = {
         ),
         Method(
             "rock",
-            _lazily("rock.clustering"),
+            _lazily("rock.method"),
             _at_most(MAX_ROCK_ROWS),
             "vote.SampleVote",
             _rock_options,

@@ -12,9 +12,15 @@ from birchdb.methods.rock.items import Itemsets
 from birchdb.methods.rock.method import rock
 
 
+def itemsets(rows):
+    sets = [sorted(set(row)) for row in rows]
+    items = np.array([item for row in sets for item in row], np.int64)
+    return Itemsets(np.cumsum([0, *map(len, sets)]), items)
+
+
 def coded(rows):
     codes = {}
-    return Itemsets.of([codes.setdefault(item, len(codes)) for item in row] for row in rows)
+    return itemsets([codes.setdefault(item, len(codes)) for item in row] for row in rows)
 
 
 def jaccard(rows, others):
@@ -49,13 +55,13 @@ def test_merges_are_the_papers(seed):
     random = np.random.default_rng(seed)
     rows = list(dict.fromkeys(map(frozenset, random_baskets(random, 30))))
     weights, theta = random.uniform(0.5, 2, len(rows)), [0.3, 0.4, 0.5][seed % 3]
-    labels = rock(Itemsets.of(rows), weights, 4, theta, min_size=0.1)
+    labels = rock(itemsets(rows), weights, 4, theta, min_size=0.1)
     assert groups_of(labels) == rock_by_the_paper(rows, weights, 4, theta)
 
 
 def test_a_weight_acts_like_copies():
     random = np.random.default_rng(0)
-    sample, counts = Itemsets.of(random_baskets(random, 200)), random.integers(1, 4, 200)
+    sample, counts = itemsets(random_baskets(random, 200)), random.integers(1, 4, 200)
     copies = np.repeat(np.arange(200), counts)
     weighted = rock(sample, counts, 5, 0.5)
     assert (rock(sample[copies], np.ones(len(copies)), 5, 0.5) == weighted[copies]).all()
@@ -66,12 +72,12 @@ def test_planted_groups_are_found_under_any_weights(k):
     random = np.random.default_rng(0)
     truth = np.arange(800) % 4
     rows = [random.choice(12, 7, replace=False) + 9 * group for group in truth]
-    labels = rock(Itemsets.of(rows), random.uniform(0.5, 1, 800), k, 0.25)
+    labels = rock(itemsets(rows), random.uniform(0.5, 1, 800), k, 0.25)
     assert groups_of(labels) == groups_of(truth)
 
 
 def test_lone_rows_get_no_cluster_and_unlinked_groups_stay_apart():
-    sample = Itemsets.of([[1, 2], [1, 2, 3], [1, 2], [7, 8], [7, 8], [20], []])
+    sample = itemsets([[1, 2], [1, 2, 3], [1, 2], [7, 8], [7, 8], [20], []])
     assert rock(sample, np.ones(7), 1, 0.6).tolist() == [0, 0, 0, 1, 1, -1, -1]
     assert rock(sample, np.ones(7), 1, 1).tolist() == [0, -1, 0, 1, 1, -1, -1]
 
@@ -82,9 +88,7 @@ def test_assignment_matches_brute_force(items):
     sample, rows = random_baskets(random, 400, items), random_baskets(random, 600, items + 3)
     weights, labels = random.uniform(1, 2, 400), random.choice([-1, 3, 5, 8], 400)
     ids, theta = np.array([3, 5, 8]), 0.5 if items == 14 else 0.125
-    got, distance, is_outlier = assign(
-        Itemsets.of(rows), Itemsets.of(sample), weights, labels, theta
-    )
+    got, distance, is_outlier = assign(itemsets(rows), itemsets(sample), weights, labels, theta)
 
     similarity, members = jaccard(rows, sample), labels[:, None] == ids
     closest = (similarity[:, :, None] * members).max(axis=1)
@@ -110,18 +114,18 @@ def test_the_worked_vote():
     ("neighbors", "weights", "winner"), [(1, [1, 1, 1], 0), (3, [1, 1, 1], 1), (3, [2, 1, 1], 0)]
 )
 def test_the_most_similar_rows_vote_by_weight(neighbors, weights, winner):
-    sample, row = Itemsets.of([[1, 2, 3], [1, 2, 9], [1, 3, 8]]), Itemsets.of([[1, 2, 3]])
+    sample, row = itemsets([[1, 2, 3], [1, 2, 9], [1, 3, 8]]), itemsets([[1, 2, 3]])
     labels = np.array([0, 1, 1])
     assert assign(row, sample, np.array(weights), labels, 0.9, "knn", neighbors)[0] == [winner]
 
 
 def test_bad_input_is_named():
-    sample, ones, zeros = Itemsets.of([[1], [1], [2]]), np.ones(3), np.zeros(3, int)
-    large = Itemsets.of([[1]] * (MAX_ROCK_ROWS + 1))
+    sample, ones, zeros = itemsets([[1], [1], [2]]), np.ones(3), np.zeros(3, int)
+    large = itemsets([[1]] * (MAX_ROCK_ROWS + 1))
     for message, call in {
         "theta": lambda: rock(sample, ones, 2, 1.5),
         "2 distinct rows": lambda: rock(sample, ones, 3, 0.5),
-        "0 distinct rows": lambda: rock(Itemsets.of([]), ones[:0], None, 0.5),
+        "0 distinct rows": lambda: rock(itemsets([]), ones[:0], None, 0.5),
         "weight": lambda: rock(sample, -ones, 2, 0.5),
         "up to 20,000": lambda: rock(large, np.ones(len(large)), 1, 0.5),
         "offsets": lambda: Itemsets(np.array([0, 5]), zeros),

@@ -33,7 +33,7 @@ def _columns(rows: Rows) -> list[Iterable[str | None]]:
 def as_itemsets(rows: Rows, codes: Codes) -> Itemsets:
     """Rows as sets of item numbers. An item that has no number yet is given one."""
     if not rows:
-        return Itemsets.of([])
+        return Itemsets(np.zeros(1, np.int64), np.zeros(0, np.int64))
     fresh = count(sum(map(len, codes.values())))
     numbers = []
     for position, column in enumerate(_columns(rows)):

@@ -1,7 +1,5 @@
 """Labels for rows of items, from a clustered sample: by ROCK's rule or by a vote of the nearest."""
 
-from __future__ import annotations
-
 import numpy as np
 
 from birchdb.arrays import Flags, Floats, Ints
@@ -45,11 +43,8 @@ def assign(
     if not len(order):
         raise InvalidValueError(f"no sampled row has a neighbour at theta {theta}; try a lower one")
     ids, firsts, clusters = np.unique(labels[order], return_index=True, return_inverse=True)
-    index, weights, bounds = (
-        SampleIndex(sample[order]),
-        weights[order],
-        np.append(firsts, len(order)),
-    )
+    index, weights = SampleIndex(sample[order]), weights[order]
+    bounds = np.append(firsts, len(order))
     expected = (np.add.reduceat(weights, firsts) + 1) ** exponent
     voters = min(neighbors, len(order)) if rule == "knn" else 0
     chosen, distance = np.empty(len(rows), np.int64), np.empty(len(rows))

@@ -2,17 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
-from numba import types
 from numpy.typing import NDArray
 
 from birchdb.arrays import Floats, Ints
 from birchdb.compiled.jit import subroutine
-from birchdb.compiled.lanes import intrinsic
+from birchdb.compiled.lanes import count_bits
 from birchdb.errors import InvalidValueError
 
 Words = NDArray[np.uint64]
@@ -32,12 +30,6 @@ class Itemsets:
         ends = self.offsets[[0, -1]].tolist() if len(self.offsets) else None
         if ends != [0, len(self.items)] or (self.sizes < 0).any():
             raise InvalidValueError("item offsets must rise from 0 to the number of items")
-
-    @classmethod
-    def of(cls, rows: Iterable[Iterable[int]]) -> Itemsets:
-        sets = [sorted(set(row)) for row in rows]
-        items = np.array([item for row in sets for item in row], np.int64)
-        return cls(np.cumsum([0, *map(len, sets)]), items)
 
     def __len__(self) -> int:
         return len(self.offsets) - 1
@@ -85,11 +77,6 @@ class SampleIndex:
             return np.full(len(items), -1)
         places = np.minimum(np.searchsorted(self._codes, items), len(self._codes) - 1)
         return np.where(self._codes[places] == items, self._ranks[places], -1)
-
-
-@intrinsic
-def count_bits(typing_context: Any, word: Any) -> Any:
-    return types.int64(types.uint64), lambda context, builder, _, values: builder.ctpop(values[0])
 
 
 @subroutine(_nrt=False)

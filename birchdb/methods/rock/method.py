@@ -3,15 +3,16 @@
 A row counts as its own neighbour, so a row of weight w acts like w equal rows.
 """
 
-from __future__ import annotations
-
 import numpy as np
 from numpy.typing import NDArray
 
 from birchdb.arrays import Flags, Floats, Ints
 from birchdb.compiled.jit import kernel, subroutine
+from birchdb.compiled.lanes import count_bits
 from birchdb.compiled.threads import map_ranges
 from birchdb.errors import InvalidValueError
+from birchdb.methods.interface import Clustering, Request, SampledRows
+from birchdb.methods.models.vote import SampleVote, are_baskets, as_itemsets
 from birchdb.methods.registry import MAX_ROCK_ROWS
 from birchdb.methods.rock.items import (
     Itemsets,
@@ -19,7 +20,6 @@ from birchdb.methods.rock.items import (
     SampleIndex,
     Words,
     checked_weights,
-    count_bits,
     link_exponent,
     measure_similarity,
 )
@@ -31,6 +31,23 @@ _MOST_CUTS = 50  # How many of the last merges may be undone when k is not given
 _CHUNK_ROWS = 256
 
 Links = NDArray[np.float32]
+
+
+def cluster(sample: SampledRows, request: Request) -> Clustering:
+    """The sample's clustered rows then vote on every other."""
+    values, weights = sample
+    rows, theta = values.tolist(), request.options["theta"]
+    itemsets, least = as_itemsets(rows, {}), request.options.get("min_size")
+    labels = rock(itemsets, weights, request.k, theta, by_degree=are_baskets(rows), min_size=least)
+    is_outlier = labels < 0
+    if is_outlier.all() and least:
+        raise InvalidValueError(f"no group weighs min_size at theta={theta:g}; lower either")
+    if is_outlier.all():
+        raise InvalidValueError(f"no two rows are as similar as theta={theta:g}; lower it")
+    kept = ~is_outlier
+    vote = SampleVote(values[kept].tolist(), weights[kept], labels[kept], request.options)
+    labels[is_outlier] = vote.label(values[is_outlier]).cluster_ids
+    return Clustering(labels, is_outlier, vote)
 
 
 def rock(
