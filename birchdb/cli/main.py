@@ -60,12 +60,9 @@ class _Stop:
             os._exit(128 + number)
 
 
-def execute(arguments: Sequence[str]) -> int:
+def execute(arguments: Sequence[str], stop: _Stop | None = None) -> int:
     """Run one command line, and return its exit code."""
-    return _execute(arguments, _Stop())
-
-
-def _execute(arguments: Sequence[str], stop: _Stop) -> int:
+    stop = stop or _Stop()
     try:
         code, message = _invoke(arguments)
     except BaseException as error:  # Libraries turn an interruption into errors of their own.
@@ -109,6 +106,6 @@ def main() -> NoReturn:
         sys.stdout.reconfigure(errors="backslashreplace")
     # Imports make many objects and no garbage; searching them would take a tenth of a short job.
     gc.set_threshold(100_000)
-    code = _execute(sys.argv[1:], stop)
+    code = execute(sys.argv[1:], stop)
     gc.freeze()
     sys.exit(code)

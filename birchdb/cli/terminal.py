@@ -15,11 +15,9 @@ _SETTING_PASSWORD = re.compile(r"(password=)[^\s&]+")
 
 def escaped(text: str) -> str:
     """Control characters spelled out, so that they cannot move the cursor or forge a line."""
-    return (
-        text
-        if text.isprintable()
-        else "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
-    )
+    if text.isprintable():
+        return text
+    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
 
 
 def _safe(text: str) -> str:
@@ -50,12 +48,8 @@ def print_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
     lines = [[escaped(cell) for cell in row] for row in (header, *rows)]
     widths = [max(map(cell_len, column)) for column in zip(*lines, strict=True)]
     for line in lines:
-        print(
-            "  ".join(
-                " " * (width - cell_len(cell)) + cell
-                for cell, width in zip(line, widths, strict=True)
-            )
-        )
+        cells = zip(line, widths, strict=True)
+        print("  ".join(" " * (width - cell_len(cell)) + cell for cell, width in cells))
 
 
 class _Messages(logging.Handler):

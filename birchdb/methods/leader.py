@@ -9,14 +9,14 @@ from functools import cache
 
 import numpy as np
 
-from birchdb.arrays import Floats, Ints
+from birchdb.arrays import Floats, Ints, kernel_input
 from birchdb.compiled.jit import kernel
 from birchdb.limits import MAX_CLUSTERS
 from birchdb.methods.interface import Clustering, Entries, Request
 from birchdb.methods.registry import check_cluster_count
 from birchdb.methods.shared.choose_k import choose_k
 from birchdb.methods.shared.inliers import outliers_for
-from birchdb.methods.shared.nearest import kernel_input, nearest
+from birchdb.methods.shared.nearest import nearest
 from birchdb.methods.shared.outliers import build_clustering
 from birchdb.methods.shared.pairwise import position_of_least, squared_distances
 

@@ -1,7 +1,5 @@
 """Whether the tree is sound and its clusters are current, in plain words."""
 
-from __future__ import annotations
-
 from typing import Any, Literal, NamedTuple
 
 from birchdb.handle.open_tree import Access

@@ -1,7 +1,5 @@
 """The map: the entries in two dimensions, or as a histogram where only one column varies."""
 
-from __future__ import annotations
-
 import math
 from itertools import product
 from typing import Any, NamedTuple

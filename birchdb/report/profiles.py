@@ -1,7 +1,5 @@
 """What sets each cluster, and each outlier, apart from the rest."""
 
-from __future__ import annotations
-
 from typing import NamedTuple
 
 import numpy as np

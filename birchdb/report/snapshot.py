@@ -1,7 +1,5 @@
 """All that the report shows, read in one transaction and bounded whatever the tree's size."""
 
-from __future__ import annotations
-
 from collections import Counter, defaultdict
 from dataclasses import dataclass
 from functools import cached_property
@@ -133,9 +131,8 @@ def read_snapshot(access: Access) -> Snapshot:
 def _read_entries(access: Access) -> tuple[Points, Points]:
     width, run_id = access.record.shape.width, access.record.run_id
     most = min(_MOST_POINTS, _MOST_VALUES // width)
-    place = access.tx, access.tree_id, width, run_id
     share = min(most / max(access.size().n_entries, 1), 1)
-    found = excerpts.sampled_entries(*place, share), excerpts.outlying_entries(*place, most)
+    found = excerpts.shown_entries(access.tx, access.tree_id, width, run_id, share, most)
     points, strays = (Points(copy_features(cells), ids, flags) for cells, ids, flags in found)
     return points, strays
 

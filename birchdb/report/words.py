@@ -44,8 +44,8 @@ def percent(share: float) -> str:
     return f"{share:.1%}" if 0 < share < 0.0995 or 0.99 < share <= 0.999 else f"{share:.0%}"
 
 
-def counted(count: float, noun: str, plural: str = "") -> str:
-    return f"{number(count)} {noun if count == 1 else plural or noun + 's'}"
+def counted(count: float, noun: str) -> str:
+    return f"{number(count)} {noun if count == 1 else noun + 's'}"
 
 
 def listing(words: Sequence[object], most: int = 8) -> str:

@@ -1,7 +1,5 @@
 """Cluster ids that last from run to run, and the lineage between two runs."""
 
-from __future__ import annotations
-
 from typing import Literal, NamedTuple
 
 import numpy as np

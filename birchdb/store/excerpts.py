@@ -1,5 +1,6 @@
 """Parts of a tree for showing to people. The samples stay small however large the tree is."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -18,36 +19,24 @@ def page_entries(tx: Transaction, tree_id: int, n_features: int) -> Entries:
     return fetch_entries(tx, tree_id, n_features, "node_id IS NOT NULL ORDER BY node_id, slot")
 
 
-def _drawn(share: float) -> str:
-    """A condition that this share of the ids meet. A plain stride would follow a periodic input."""
-    return f"entry_id % {_PRIME} * {_STRIDE} % {_PRIME} < {max(int(share * _PRIME), 1)}"
+def shown_entries(
+    tx: Transaction, tree_id: int, n_features: int, run_id: int | None, share: float, most: int
+) -> Iterator[tuple[Floats, Ints, Flags]]:
+    """A share of the leaf cells, and then the first so many of the run's outliers.
 
-
-def sampled_entries(
-    tx: Transaction, tree_id: int, n_features: int, run_id: int | None, share: float
-) -> tuple[Floats, Ints, Flags]:
-    """A share of the leaf cells, each one's cluster (-1 if the run lacks it), and outlier flags."""
-    condition = f"entry_id > 0 AND {_drawn(share)} ORDER BY entry_id"
-    return _with_clusters(tx, tree_id, n_features, run_id, condition)
-
-
-def outlying_entries(
-    tx: Transaction, tree_id: int, n_features: int, run_id: int | None, most: int
-) -> tuple[Floats, Ints, Flags]:
-    """Like `sampled_entries`, for the first so many of the run's outliers."""
+    Each comes with its cluster (-1 if the run lacks it) and its outlier flag.
+    """
+    # A plain stride would follow a periodic input.
+    is_drawn = f"entry_id % {_PRIME} * {_STRIDE} % {_PRIME} < {max(int(share * _PRIME), 1)}"
     outliers = f"""SELECT entry_id FROM birchdb_assignments
         WHERE tree_id = {tree_id} AND run_id = {run_id or 0} AND is_outlier
         ORDER BY entry_id LIMIT {most}"""
-    condition = f"{dialect(tx).among.format(value='entry_id', query=outliers)} ORDER BY entry_id"
-    return _with_clusters(tx, tree_id, n_features, run_id, condition)
-
-
-def _with_clusters(
-    tx: Transaction, tree_id: int, n_features: int, run_id: int | None, condition: str
-) -> tuple[Floats, Ints, Flags]:
-    query = select_entries(tx, condition, _assigned("birchdb_entries", run_id))
-    rows = tx.sql(query, [tree_id]).fetchall()
-    return decode_entries(tx, rows, n_features).cells, *_answers(rows)
+    is_outlier = dialect(tx).among.format(value="entry_id", query=outliers)
+    assigned = _assigned("birchdb_entries", run_id)
+    for condition in (f"entry_id > 0 AND {is_drawn}", is_outlier):
+        query = select_entries(tx, f"{condition} ORDER BY entry_id", assigned)
+        rows = tx.sql(query, [tree_id]).fetchall()
+        yield decode_entries(tx, rows, n_features).cells, *_answers(rows)
 
 
 def sampled_rows(

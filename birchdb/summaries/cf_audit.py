@@ -1,11 +1,10 @@
 """Comparing a keyed CF-tree's entries with its stored rows."""
 
-from collections.abc import Iterator
 from contextlib import suppress
 
 import numpy as np
 
-from birchdb.arrays import Flags, Ints
+from birchdb.arrays import Flags
 from birchdb.cf.features import Features
 from birchdb.errors import CorruptionError
 from birchdb.store import audit
@@ -37,19 +36,15 @@ def entries_unlike_their_rows(access: TreeAccess) -> dict[int, str]:
     with suppress(CorruptionError), np.errstate(all="ignore"):  # The pages' check names those.
         chunks = page_reads.leaf_chunks(access.tx, access.tree_id, layout.width)
         # One scan of the rows is several times quicker than finding each entry's by the index.
-        if are_all := 0 < access.size().n_entries * layout.width <= _VALUES_IN_MEMORY:
-            chunks = _as_one(list(chunks))
+        are_all = 0 < access.size().n_entries * layout.width <= _VALUES_IN_MEMORY
+        if are_all and (parts := list(chunks)):
+            id_parts, cf_parts = zip(*parts, strict=True)
+            chunks = iter([(np.concatenate(id_parts), Features.concatenate(cf_parts))])
         for ids, entries in chunks:
             sums = access.rows.sums(ids, are_all=are_all)
             for entry_id in ids[~_are_close(entries, sums)].tolist():
                 faults.setdefault(entry_id, f"entry {entry_id} is not the sum of its stored rows")
     return faults
-
-
-def _as_one(chunks: list[tuple[Ints, Features]]) -> Iterator[tuple[Ints, Features]]:
-    if chunks:
-        ids, entries = zip(*chunks, strict=True)
-        yield np.concatenate(ids), Features.concatenate(entries)
 
 
 def _are_close(entries: Features, sums: Features) -> Flags:

@@ -1,4 +1,4 @@
-"""CURE's clusters as they grow. Closest pairs are found by bounds, as in linkage_merges.py."""
+"""CURE's clusters as they grow. Closest pairs are found by bounds, as in hierarchy/linkage.py."""
 
 from typing import NamedTuple
 

@@ -11,10 +11,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from birchdb.arrays import Flags, Floats, Ints
+from birchdb.arrays import Flags, Floats, Ints, kernel_input
 from birchdb.compiled.jit import kernel
 from birchdb.methods.interface import Entries
-from birchdb.methods.shared.nearest import kernel_input, search, squared_distance
+from birchdb.methods.shared.nearest import search, squared_distance
 
 
 @dataclass

@@ -1,7 +1,5 @@
 """The default phase 3: weighted k-means on the leaf entries."""
 
-from __future__ import annotations
-
 import numpy as np
 from numpy.random import Generator
 

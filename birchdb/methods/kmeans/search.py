@@ -4,8 +4,6 @@ The local search follows Fritzke's breathing k-means, but it takes centres away 
 neighbours that cost least by Ward's measure, which also suits high dimensions.
 """
 
-from __future__ import annotations
-
 import numpy as np
 from numpy.random import Generator
 

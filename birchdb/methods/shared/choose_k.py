@@ -1,7 +1,5 @@
 """How many clusters the entries hold, for any method that can cluster them at a given k."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterable
 
 from birchdb.arrays import Ints

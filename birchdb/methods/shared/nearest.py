@@ -5,15 +5,13 @@ proposal is measured in float64, and so is every prototype if the bound leaves a
 answer is that of a float64 brute-force search, and it depends on the row alone.
 """
 
-from __future__ import annotations
-
 import math
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from birchdb.arrays import Floats, Ints
+from birchdb.arrays import Floats, Ints, kernel_input
 from birchdb.compiled.jit import kernel, subroutine
 from birchdb.compiled.lanes import (
     DOUBLES,
@@ -129,16 +127,6 @@ def search(
 def rows_per_task(prototypes: int, width: int) -> int:
     """Up to this many rows are searched in the calling thread."""
     return SINGLES * (1 + _CHUNK_PRODUCTS // ((prototypes + 48) * (width + 8) * SINGLES))
-
-
-def kernel_input(values: NDArray[Any], dtype: type | None = None) -> NDArray[Any]:
-    """A contiguous, read-only view, so that each kind of array needs no compilation of its own."""
-    dtype = dtype or (np.float32 if values.dtype == np.float32 else np.float64)
-    view: NDArray[Any] = np.ascontiguousarray(values, dtype).view()
-    if not view.flags.aligned:
-        view = view.copy()
-    view.flags.writeable = False
-    return view
 
 
 def _screen(prototypes: Floats, origin: Floats | None, factors: Floats | None) -> _Screen:

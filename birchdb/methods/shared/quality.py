@@ -1,7 +1,5 @@
 """How good a clustering is, from the leaf entries alone."""
 
-from __future__ import annotations
-
 from typing import NamedTuple
 
 import numpy as np

@@ -1,16 +1,14 @@
 """The clustering feature of each cluster, from labelled rows or entries."""
 
-from __future__ import annotations
-
 import numpy as np
 
-from birchdb.arrays import Floats, Ints
+from birchdb.arrays import Floats, Ints, kernel_input
 from birchdb.cf.features import Features
 from birchdb.compiled.jit import kernel
 from birchdb.compiled.threads import map_ranges
 from birchdb.errors import InvalidValueError
 from birchdb.methods.interface import Entries
-from birchdb.methods.shared.nearest import Points, kernel_input
+from birchdb.methods.shared.nearest import Points
 
 _CHUNK_VALUES = 2**22
 

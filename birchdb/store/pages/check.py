@@ -1,6 +1,6 @@
 """Every invariant of a tree's stored pages, checked in one pass over its rows."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -59,10 +59,8 @@ class _Check:
         if head:
             self._check_head(head)
         faults = [fault for kind in self._faults.values() for fault in kind]
-        return faults + [f"and {n:,} more like: {text}" for text, n in self._more()]
-
-    def _more(self) -> Iterator[tuple[str, int]]:
-        return ((self._faults[kind][0], n) for kind, n in self._unlisted.items() if n)
+        unlisted = [(kind, n) for kind, n in self._unlisted.items() if n]
+        return faults + [f"and {n:,} more like: {self._faults[kind][0]}" for kind, n in unlisted]
 
     def _report(self, template: str, is_faulty: Any, *details: Any) -> None:
         places = np.flatnonzero(is_faulty)

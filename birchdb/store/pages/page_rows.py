@@ -189,8 +189,3 @@ def _fetch_nodes(tx: Transaction, condition: str, parameters: Sequence[Any]) -> 
     except (TypeError, ValueError, OverflowError):  # SQLite keeps whatever it is given.
         nodes = np.array([[v if isinstance(v, int) else -1 for v in row] for row in rows])
         return nodes[np.argsort(nodes[:, NODE])]
-
-
-def delete_nodes_and_entries(tx: Transaction, tree_id: int) -> None:
-    for table in (page_tables.nodes, page_tables.entries):
-        tx.sql(f"DELETE FROM {table.name} WHERE tree_id = ?", (tree_id,))

@@ -43,10 +43,6 @@ class Pager:
         self._tree_id, self._settings, self._cache_mb = tree_id, settings, cache_mb
         self._cached: tuple[CFTree, Head] | None = None
 
-    def discard(self) -> None:
-        """Drop the cache. It may be ahead of the rows after a failed or uncertain commit."""
-        self._cached = None
-
     def cached_entries(self, version: int) -> tuple[Ints, Features] | None:
         """The entries by ascending id, if the cache's leaves hold all those of this version."""
         if not self._cached or self._cached[1].version != version:
@@ -62,7 +58,7 @@ class Pager:
     def writing(self, tx: Transaction) -> Iterator[CFTree]:
         """The tree, to change inside a transaction that holds its writer lock."""
         tree, head = self._synchronised(tx)
-        self.discard()  # Until all is written.
+        self._cached = None  # Until all is written: after a failure it may be ahead of the rows.
         summary = tree.state
         summary.forwards = Forwards(head.next_entry_id)
         summary.pages.source = source = StoredPages(tx, self._tree_id, summary, head)
@@ -86,7 +82,7 @@ class Pager:
             self._evict_changed(tx, tree, self._cached[1].version)
         else:
             tree = CFTree(self._settings, self._cache_mb * 2**20)
-        self.discard()
+        self._cached = None
         adopt_head(tree, head)
         tree.state.aside = tree.state.aside[:0]
         if head.n_set_aside:

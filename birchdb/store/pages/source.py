@@ -107,5 +107,6 @@ class StoredPages:
 
     def clear(self) -> None:
         if not self._is_blank:
-            page_rows.delete_nodes_and_entries(self._tx, self._tree_id)
+            for table in (page_tables.nodes, page_tables.entries):
+                self._tx.sql(f"DELETE FROM {table.name} WHERE tree_id = ?", (self._tree_id,))
             self.has_written = self._is_blank = True

@@ -5,13 +5,12 @@ merges among many. It is within the budget again when the call returns.
 """
 
 import math
-from collections.abc import Iterator
 
 import numpy as np
 
 from birchdb.arrays import Floats, Ints
 from birchdb.cf.cells import ROWS
-from birchdb.progress import track
+from birchdb.progress import Advance, track
 from birchdb.tree import page_arrays
 from birchdb.tree.insert.blocks import Block
 from birchdb.tree.insert.one_by_one import NO_LIMIT, insert_cells
@@ -95,12 +94,10 @@ class Loader:
                 Block(self._pages, self._state.rule, batch, np.arange(count)).load_paths()
             self._place_rows(batch, slice(None))
         elif batch.points.size < _LONG_WORK:
-            for _ in self._load_blocks(batch):
-                pass
+            self._load_blocks(batch, lambda done: None)
         else:
             with track("inserting", count) as advance:
-                for done in self._load_blocks(batch):
-                    advance(done)
+                self._load_blocks(batch, advance)
         self._finish(count)
 
     def load_cells(self, cells: Floats) -> Ints:
@@ -109,7 +106,7 @@ class Loader:
         self._finish(len(cells))
         return np.concatenate([np.zeros(0, np.int64), *holders])
 
-    def _load_blocks(self, batch: Points) -> Iterator[int]:
+    def _load_blocks(self, batch: Points, advance: Advance) -> None:
         state, count = self._state, len(batch.points)
         budget = state.settings.max_entries or _STAND_IN_BUDGET
         schedule = _Schedule(count, _SAMPLE_IN_BUDGETS * budget * (count > budget))
@@ -122,7 +119,7 @@ class Loader:
             elif len(rows := schedule.take(self._block_size())):
                 for part in self._parts(batch, rows):
                     schedule.put_back(self._load_block(batch, part))
-            yield left - schedule.left
+            advance(left - schedule.left)
 
     def _parts(self, batch: Points, rows: Ints) -> list[Ints]:
         """A large tree is visited a neighbourhood at a time, so that each leaf is loaded once."""

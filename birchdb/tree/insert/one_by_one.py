@@ -84,11 +84,8 @@ def _split_upwards(tree: Arrays, rule: Rule, path: Ints, scratch: Floats) -> int
         entries = row_at(tree.cells, frame * tree.stride)
         a, b = extreme_pair(entries, node[COUNT], entries, node[COUNT], -1.0, rule, length)
         if a != row_at(path, level)[1] or b != node[COUNT] - 1:
-            head[page_arrays.MERGE_IN], head[page_arrays.MERGE_A], head[page_arrays.MERGE_B] = (
-                node[NODE],
-                a,
-                b,
-            )
+            head[page_arrays.MERGE_IN] = node[NODE]
+            head[page_arrays.MERGE_A], head[page_arrays.MERGE_B] = a, b
     return level
 
 
@@ -190,8 +187,6 @@ def insert_cells(
 
 
 def merge_siblings(pages: Pages, rule: Rule, parent_id: int, slot_a: int, slot_b: int) -> None:
-    pages.head[page_arrays.MERGE_IN : page_arrays.MERGE_B + 1] = (
-        parent_id,
-        *sorted((slot_a, slot_b)),
-    )
+    pages.head[page_arrays.MERGE_IN] = parent_id
+    pages.head[[page_arrays.MERGE_A, page_arrays.MERGE_B]] = sorted((slot_a, slot_b))
     insert_cells(pages, rule, np.empty((0, pages.width)))

@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from birchdb.arrays import Floats, Ints
+from birchdb.arrays import Floats, Ints, kernel_input
 from birchdb.cf.algebra import absorb, total_of
 from birchdb.cf.cells import cells_of_points
 from birchdb.cf.features import Features
@@ -45,13 +45,6 @@ def _absorb_rows(batch: Points, start: int, stop: int, cells: Floats) -> None:
         absorb(row_at(cells, 0), weight, 1.0, row_at(batch.points, row), batch.points.shape[1])
 
 
-def _read_only(array: Any) -> Any:
-    """Every caller's array then has the same type to numba, which compiles once for each."""
-    view = array.view()
-    view.flags.writeable = False
-    return view
-
-
 def _rows_per_task(points: Any) -> int:
     return max(_VALUES_PER_TASK // points.shape[1], 1)
 
@@ -73,7 +66,7 @@ def _require_width(matrix: Any, n_features: int) -> None:
 def checked_batch(points: Any, weights: Any, n_features: int, *, want_ids: bool = False) -> Points:
     points = np.asarray(points)
     _require_width(points, n_features)
-    points = _read_only(np.require(points, "f4" if points.dtype == "f4" else "f8", ["C", "A"]))
+    points = kernel_input(points)
 
     def check(start: int, stop: int) -> int | None:
         return None if _is_in_range(points[start:stop].ravel()) else start
@@ -84,11 +77,11 @@ def checked_batch(points: Any, weights: Any, n_features: int, *, want_ids: bool 
     if weights is None:
         weights = np.empty(0)
     else:
-        weights = np.require(weights, np.float64, ["C", "A"])
+        weights = np.asarray(weights, np.float64)
         if weights.shape != (len(points),):
             raise InvalidValueError(f"{len(points)} rows cannot take {weights.size} weights")
         _refuse_outside(weights, np.nextafter(0, 1), MAX_WEIGHT)
-    return Points(points, _read_only(weights), np.empty(len(points) * want_ids, np.int64))
+    return Points(points, kernel_input(weights), np.empty(len(points) * want_ids, np.int64))
 
 
 def check_features(features: Features, n_features: int) -> None:

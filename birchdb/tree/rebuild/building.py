@@ -39,11 +39,8 @@ class Builder:
                 height += 1
             root = -int(cells[0, ID])
         head = self._pages.head
-        head[[page_arrays.ROOT, page_arrays.HEIGHT, page_arrays.LEAF_ENTRIES]] = (
-            root,
-            height,
-            self._entries,
-        )
+        head[[page_arrays.ROOT, page_arrays.HEIGHT]] = root, height
+        head[page_arrays.LEAF_ENTRIES] = self._entries
 
     def _add_level(self, cells: Floats, level: int) -> Floats:
         """Put the cells in pages, and return those pages' inner entries."""

@@ -183,7 +183,7 @@ def propose_nearest(cells: Floats, rule: Rule, *, looks_ahead: bool) -> Proposal
     return proposals
 
 
-def propose_equal(cells: Floats, rule: Rule) -> Proposals:
+def propose_equal(cells: Floats) -> Proposals:
     """Merge cells with the very same centre, wherever they are."""
     proposals = _no_proposals(len(cells))
     means, suspects = features_of(cells).mean, np.arange(len(cells))

@@ -70,7 +70,7 @@ class Rebuild:
         self._hold_if_small()
 
     def merge_equal(self) -> None:
-        self._merge_all_within([propose_equal(cells, self.rule) for cells in self._chunks()])
+        self._merge_all_within([propose_equal(cells) for cells in self._chunks()])
 
     def merge_within_threshold(self) -> None:
         self._merge_all_within(self._propose(looks_ahead=False))
