@@ -14,7 +14,7 @@ from birchdb.methods.shared.choose_k import choose_k, require_distinct
 from birchdb.methods.shared.disjoint_sets import find_root
 from birchdb.methods.shared.inliers import outliers_for
 from birchdb.methods.shared.nearest import nearest
-from birchdb.methods.shared.shapes import choose_k_by_gap, clustering_by_entries
+from birchdb.methods.shared.shapes import choose_k_by_gap, clustering_by_entries, far_out
 from birchdb.methods.shared.strays import without_strays
 
 _SCRAP_SHARE = 0.002  # Of the weight.
@@ -65,7 +65,9 @@ def cut(method_name: str, entries: Entries, linkage: Floats, request: Request) -
         if aside.any():
             labels[~aside] = np.unique(labels[~aside], return_inverse=True)[1]
             labels[aside] = labels[~aside][nearest(entries.mean[aside], entries.mean[~aside])[0]]
-        clustering = clustering_by_entries(entries, labels, spacing, aside if aside.any() else None)
+        is_outlier = aside.copy()
+        is_outlier[~aside] = far_out(entries[~aside], labels[~aside])
+        clustering = clustering_by_entries(entries, labels, spacing, is_outlier)
         return replace(clustering, linkage=linkage, k_scores=scores)
 
     return without_strays(solve, entries, request)

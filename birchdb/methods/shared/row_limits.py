@@ -16,7 +16,7 @@ from birchdb.methods.shared.sums import merge_entries
 
 _STEPS = 3.5  # From the median to the ninth decile. Four deviations on a line, 4.6 in a plane.
 _MARGIN = 1.01  # For rows that all lie equally far.
-_HEAVY = 20  # Mean entries.
+_TIGHT = 0.1  # Of the entries' mean spread.
 _PRIOR_ROWS = 10
 _SAMPLE = 1024
 
@@ -46,11 +46,8 @@ def row_limits(
         )
         directions = _freedom(inliers.mean - middles[labels], labels)
         offsets = _offsets_of_new_rows(inliers, labels, prototypes, prototype_labels)
-        # An entry's own rows pulled its centre towards them, which a new row has not.
-        count = np.maximum(inliers.n / row_weight(inliers), 2)
-        unseen = Entries(inliers.n, inliers.mean, inliers.ssd * (count + 1) / (count - 1))
         # Among close prototypes, a row on the fringe is many spacings from the nearest.
-        limits = fences(unseen, offsets, labels, directions) * (1 + 4 / directions)
+        limits = fences(inliers, offsets, labels, directions) * (1 + 4 / directions)
     if not limits.any():  # Only exact values were seen: half-way to another is the one scale.
         gaps = nearest(prototypes, prototypes, skip=np.arange(len(prototypes)))[1]
         return np.where(gaps > 0, gaps / 2, np.inf)
@@ -87,7 +84,8 @@ def fences(entries: Entries, offsets: Floats, labels: Ints, directions: float = 
     sizes, spreads = np.bincount(labels, weights), entries.ssd / entries.n
     # A value that most rows repeat, as zero often is, says nothing of the others' spread.
     middling = np.quantile(weights, 0.5, method="lower")
-    weights = np.minimum(weights, np.where(spreads > 0, _HEAVY * weights.mean(), middling))
+    is_repeated = spreads <= _TIGHT * spreads.mean()
+    weights = np.where(is_repeated, np.minimum(weights, middling), weights)
     if spreads.any():
         squared = squared + spreads
         inside = spreads / np.maximum(squared, np.finfo(float).tiny)

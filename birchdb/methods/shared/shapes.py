@@ -7,7 +7,7 @@ import numpy as np
 from birchdb.arrays import Flags, Floats, Ints
 from birchdb.methods.interface import Clustering, Entries, Prototypes
 from birchdb.methods.shared.choose_k import count_distinct, require_distinct
-from birchdb.methods.shared.row_limits import fences, row_limits
+from birchdb.methods.shared.row_limits import fences
 from birchdb.methods.shared.sums import merge_entries
 
 _SPACINGS = 6
@@ -18,34 +18,41 @@ _LEAST_MEAN_WEIGHT = 4
 _GREATEST_JUMP = 30  # All gaps past this are equally clear, and the finer grouping wins.
 
 
+def far_out(entries: Entries, labels: Ints) -> Flags:
+    """The entries that lie too far from their cluster's mean for a cluster of any shape."""
+    offsets = merge_entries(entries, labels, int(labels.max()) + 1).mean.take(labels, axis=0)
+    offsets -= entries.mean
+    return np.linalg.norm(offsets, axis=1) > fences(entries, offsets, labels)[labels]
+
+
 def clustering_by_entries(
     entries: Entries, labels: Ints, spacing: Floats, is_outlier: Flags | None = None
 ) -> Clustering:
     """Make every entry a prototype. `spacing` is about how far each is from its neighbours.
 
-    Unless told, the outliers are the entries too far out for a cluster of any shape. A row is an
+    Unless told, the outliers are the entries that are `far_out`. A row is an
     outlier when its nearest entry is one, or lies several spacings or two cluster radii away.
     """
     k = int(labels.max()) + 1
     members = labels
-    clusters = merge_entries(entries, labels, k)
     if is_outlier is None:
-        offsets = clusters.mean.take(labels, axis=0)
-        offsets -= entries.mean
-        is_outlier = np.linalg.norm(offsets, axis=1) > fences(entries, offsets, labels)[labels]
+        is_outlier = far_out(entries, labels)
     if is_outlier.any():
         is_outlier = is_outlier & (np.bincount(labels, ~is_outlier) > 0)[labels]
         members = np.where(is_outlier, -1, labels)
-        clusters = merge_entries(entries, members, k)
+    clusters = merge_entries(entries, members, k)
     usual = np.bincount(members + 1, spacing)[1:] / np.bincount(members + 1)[1:]
     widest = _CLUSTER_RADII * np.sqrt(clusters.ssd / clusters.n)
     limits = np.minimum(_SPACINGS * np.maximum(spacing, usual[labels]), widest[labels])
     # The last term keeps a lone row, moved by rounding alone, in its own cluster.
     limits += _ENTRY_RADII * np.sqrt(entries.ssd / entries.n) + 1e-6 * spacing
-    # In high dimensions nothing is several spacings away, and the rows' own fence is nearer.
+    # In high dimensions nothing is several spacings away. There a row on the cluster's fence
+    # lies at a right angle to the entry.
     kept = ~is_outlier
-    fenced = row_limits(entries[kept], labels[kept], entries.mean[kept], labels[kept])
-    limits[kept] = np.minimum(limits[kept], fenced + 1e-6 * spacing[kept])
+    offsets = entries.mean[kept] - clusters.mean[labels[kept]]
+    fenced = fences(entries[kept], offsets, labels[kept])[labels[kept]]
+    fenced = np.hypot(fenced, np.linalg.norm(offsets, axis=1)) + 1e-6 * spacing[kept]
+    limits[kept] = np.minimum(limits[kept], fenced)
     limits[is_outlier] = -1
     return Clustering(labels, is_outlier, Prototypes(entries.mean, labels, limits))
 
