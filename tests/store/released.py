@@ -121,6 +121,7 @@ def load(url, folder):
         add_reader(url)
         schema = scalar(url, "SELECT current_schema()")
         dump = lzma.decompress((FIXTURES / "postgres.sql.xz").read_bytes()).decode()
+        dump = dump.replace("'search_path', '', false", "'search_path', '', true")  # For poolers.
         with closing(open_plain(url)) as connection:
             connection.execute(dump.replace("public.", f"{schema}."))
     else:

@@ -112,9 +112,11 @@ class JobLock:
 
     def _release(self) -> None:
         try:
-            with suppress(StorageError, *self.backend.errors):  # Then it lapses by itself.
-                if self._may_have_row:
+            # Again on a new connection, if need be. Failing that, it lapses by itself.
+            for _ in range(2 * self._may_have_row):
+                with suppress(StorageError, *self.backend.errors):
                     self._send(self._connection(), f"DELETE FROM birchdb_locks WHERE {self._mine}")
+                    break
         finally:
             self.backend.give_back(self._lease)
 
