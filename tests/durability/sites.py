@@ -12,7 +12,8 @@ from tests.durability.processes import wait_until
 from tests.pooler import pooler
 from tests.sql import open_plain
 
-_DIFFERENT_EACH_TIME = ("uid", "created_at")
+# A file's status is kept only once the file is some seconds old.
+_DIFFERENT_EACH_TIME = ("uid", "created_at", "status")
 
 
 def _dump(connection, tables):
