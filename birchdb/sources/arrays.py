@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from birchdb.errors import SourceError
 from birchdb.sources.interface import Batch, Column, Selection
+from birchdb.sources.raw import Raw
 from birchdb.sources.read_options import ReadOptions
 from birchdb.sources.tabular import (
     BASKET_COLUMN,
@@ -22,7 +23,6 @@ from birchdb.sources.tabular import (
     rows_per_chunk,
     too_many_columns,
 )
-from birchdb.sources.values import objects
 
 _CONTENTS = {
     "c": "complex numbers",
@@ -140,8 +140,8 @@ class ArraySource(TabularSource):
 
     def _chunks(self, request: Wanted) -> Iterator[Chunk]:
         for part in self._parts():
-            raw = part if self._is_numeric else part.astype(object)
-            yield Chunk(len(part), {position: raw[:, position] for position in request.positions})
+            rows = part.astype(object) if part.dtype.kind == "U" else part
+            yield Chunk(len(part), {p: Raw(rows[:, p]) for p in request.positions})
 
     def _parts(self) -> Iterator[NDArray[Any]]:
         size = rows_per_chunk(self._width)
@@ -161,4 +161,4 @@ class BasketListSource(TabularSource):
         size = rows_per_chunk(16)
         for start in range(0, len(self._baskets), size):
             part = self._baskets[start : start + size]
-            yield Chunk(len(part), {0: objects(part)})
+            yield Chunk(len(part), {0: Raw.of(part)})

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
@@ -11,17 +10,16 @@ from difflib import get_close_matches
 
 from birchdb.errors import SourceError
 from birchdb.limits import MAX_COLUMN_NAME_LENGTH, MAX_FEATURES
+from birchdb.sources.identifiers import is_identifier_name
 from birchdb.sources.interface import Column, Source
 
-_WORD = re.compile(r"[A-Z]+s?(?![a-z])|[A-Z]?[^\W\d_A-Z]+|\d+")
-_IDENTIFIER = re.compile(
-    r"""(.+\ )?(id|uuid|guid|pk|idx|no|nr|number|zip|zip\ ?code|post(al)?\ ?code)
-    | id\ .+ | .+\ key | (row\ ?)?index | row(\ ?num(ber)?|\ ?names?)?
-    | (account|client|customer|cust|item|member|movie|order|patient|product|row|session|user)id
-    | unnamed\ 0(\ \d+)? | index\ level\ \d+ | level\ 0""",
-    re.VERBOSE,
-)
-_NOT_NUMERIC = {"text": "text", "empty": "no values", "other": "not numeric"}
+_NOT_NUMERIC = {
+    "text": "text",
+    "empty": "no values",
+    "other": "not numeric",
+    "boolean": "true or false",
+    "time": "dates or times",
+}
 _NOT_CATEGORICAL = {"vector": "a vector", "empty": "no values"}
 
 
@@ -44,7 +42,7 @@ def choose_columns(
     `reserved` gives the reason for each column with another job (key, cursor, weight), which is
     a feature only if `include` names it.
     """
-    finder = _Finder(columns, "the source")
+    finder = _Finder([column.name for column in columns], "the source")
     excluded = {name for typed in exclude or () for name in finder.candidates(typed)}
     reasons = {finder.find(name): reason for name, reason in (reserved or {}).items()}
     if include:
@@ -71,12 +69,7 @@ def choose_columns(
 
 def match_columns(wanted: Sequence[str], source: Source) -> list[str]:
     """The source's own names for stored or typed ones."""
-    return _Finder(source.columns(), source.name).find_all(wanted)
-
-
-def is_identifier_name(name: str) -> bool:
-    words = _WORD.findall(name[:MAX_COLUMN_NAME_LENGTH])
-    return _IDENTIFIER.fullmatch(" ".join(words).lower()) is not None
+    return _Finder(source.names, source.name).find_all(wanted)
 
 
 def listing(names: Sequence[str], most: int = 12) -> str:
@@ -125,9 +118,9 @@ def _check_choice(used: list[Column], skipped: dict[str, str], categorical: bool
 
 
 class _Finder:
-    def __init__(self, columns: Sequence[Column], owner: str) -> None:
+    def __init__(self, names: Sequence[str], owner: str) -> None:
         self._owner = owner
-        self._counts = Counter(column.name for column in columns)
+        self._counts = Counter(names)
         self._by_folded = defaultdict(list)
         for name in self._counts:
             self._by_folded[_fold(name)].append(name)

@@ -17,9 +17,9 @@ from birchdb.errors import SourceError
 from birchdb.sources.columns import listing
 from birchdb.sources.header import HEAD_ROWS, Header, find_header
 from birchdb.sources.numerals import is_meant_as_number
+from birchdb.sources.raw import Raw
 from birchdb.sources.read_options import ReadOptions
 from birchdb.sources.tabular import BASKET_COLUMN, Chunk, TabularSource, Wanted, rows_per_chunk
-from birchdb.sources.values import objects
 
 logger = logging.getLogger("birchdb")
 
@@ -100,6 +100,7 @@ class SheetSource(TabularSource):
             self._layout = find_header([list(map(_text, row)) for row in head], options, name)
         self._start = skipped + self._layout.start
         self.is_named = self._layout.is_named
+        self._lacks_header = not self.is_named
 
     @property
     def _names(self) -> Sequence[str]:
@@ -112,9 +113,9 @@ class SheetSource(TabularSource):
         while part := list(islice(filled, size)):
             numbers, rows = zip(*part, strict=True)
             if self._options.baskets:
-                yield Chunk(len(rows), {0: objects(rows)}, numbers)
+                yield Chunk(len(rows), {0: Raw.of(rows)}, numbers)
                 continue
-            columns = {p: objects([_tidy(row[p]) for row in rows]) for p in request.positions}
+            columns = {p: Raw.of([_tidy(row[p]) for row in rows]) for p in request.positions}
             yield Chunk(len(rows), columns, numbers, rows[-1])
 
 

@@ -6,11 +6,12 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from birchdb.sources.interface import Column
+from birchdb.sources.raw import Raw, Typed
 from birchdb.sources.read_options import ReadOptions
 from birchdb.sources.tabular import Chunk, TabularSource, Wanted, rows_per_chunk
-from birchdb.sources.values import Raw
 
 _SAMPLE_ROWS = 4096
 
@@ -42,17 +43,17 @@ class PandasSource(TabularSource):
         name, dtype = self._names[position], self._arrays[position].dtype
         if dtype.kind in "iuf":
             return Column(name, "number" if dtype.kind == "f" else "integer")
-        return None if dtype.kind in "OU" and dtype.name != "category" else Column(name, "other")
+        if dtype.kind in "bM":
+            return Column(name, "boolean" if dtype.kind == "b" else "time")
+        if dtype.name == "category":
+            return Column(name, "text" if dtype.categories.dtype.kind in "OU" else "other")
+        return None if dtype.kind in "OUS" else Column(name, "other")
 
     def _chunks(self, request: Wanted) -> Iterator[Chunk]:
-        if request.is_sample:
-            size = _SAMPLE_ROWS
-        else:
-            size = rows_per_chunk(sum(self._columns[p].width for p in request.positions))
+        size = _SAMPLE_ROWS if request.is_sample else rows_per_chunk(self._n_values(request))
         for start in range(0, self._n_rows, size):
             rows = slice(start, start + size)
-            columns = {p: _numbers(self._arrays[p][rows]) for p in request.numbers}
-            columns |= {p: _verbatim(self._arrays[p][rows]) for p in request.verbatim}
+            columns = {p: PandasRaw(self._arrays[p][rows]) for p in request.positions}
             yield Chunk(min(size, self._n_rows - start), columns)
 
 
@@ -62,18 +63,37 @@ def _name(label: Any) -> str:
     return str(label)
 
 
-def _numbers(array: Any) -> Raw:
-    if array.dtype.kind in "iufb":
-        return array.to_numpy(dtype=np.float64, na_value=np.nan)
-    return _verbatim(array)
+class PandasRaw(Raw):
+    def verbatim(self) -> NDArray[Any]:
+        array = self._values
+        if array.dtype.name == "category" and array.categories.dtype.kind in "iu":
+            array = array.astype("Int64")
+        missing = np.asarray(array.isna())
+        if array.dtype.kind in "iu" and not missing.any():
+            return np.asarray(array, dtype=f"{array.dtype.kind}8")
+        values = np.array(array.to_numpy(dtype=object))
+        values[missing] = None
+        return values
 
+    def typed(self) -> Typed | None:
+        array, dtype = self._values, self._values.dtype
+        if dtype.kind == "f":
+            size = min(getattr(dtype, "itemsize", 8), 8)
+            return Typed(array.to_numpy(dtype=f"f{size}", na_value=np.nan))
+        if dtype.kind in "iub":
+            whole = (
+                array.to_numpy(dtype=f"{dtype.kind}8", na_value=0)
+                if dtype.kind != "b"
+                else array.to_numpy(dtype=bool, na_value=False)
+            )
+            missing = np.asarray(array.isna())
+            return Typed(whole, missing if missing.any() else None)
+        if hasattr(array, "tz_convert"):
+            return Typed(np.asarray(array if array.tz is None else array.tz_convert(None)))
+        return super().typed() if dtype.name in ("object", "category") else None
 
-def _verbatim(array: Any) -> Raw:
-    if array.dtype.name == "category" and array.categories.dtype.kind in "iu":
-        array = array.astype("Int64")
-    missing = np.asarray(array.isna())
-    if array.dtype.kind in "iu" and not missing.any():
-        return np.asarray(array, dtype=f"{array.dtype.kind}8")
-    values = np.array(array.to_numpy(dtype=object))
-    values[missing] = None
-    return values
+    def distinct(self) -> tuple[NDArray[Any], Sequence[Any]]:
+        if self._values.dtype.type is not str and self._values.dtype.name != "category":
+            return super().distinct()
+        codes, found = self._values.factorize()
+        return np.where(codes < 0, len(found), codes), [*found.tolist(), None]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Literal, Protocol
 
@@ -11,7 +11,7 @@ if TYPE_CHECKING:
 
     from birchdb.arrays import Floats
 
-Kind = Literal["integer", "number", "vector", "text", "empty", "other"]
+Kind = Literal["integer", "number", "vector", "boolean", "time", "text", "empty", "other"]
 
 
 @dataclass(frozen=True)
@@ -19,7 +19,9 @@ class Column:
     name: str
     kind: Kind
     width: int = 1  # A vector column's length.
-    role: str | None = None  # "primary key" or "foreign key", where the source declares it.
+    # Why it is no feature unless it is named, such as "primary key" or "partition column".
+    role: str | None = None
+    unit: str = ""  # What each of its numbers is written with, such as $, % or kg.
 
 
 @dataclass(frozen=True)
@@ -30,6 +32,47 @@ class Selection:
     keys: tuple[str, ...] = ()
     weight: str | None = None
     categorical: bool = False  # Read the features as text.
+    canonical: bool = False  # That text as `categories` has it, and not as it was typed.
+    times: tuple[str, ...] = ()  # Those of the features that are read as seconds since 1970.
+    categories: tuple[str, ...] = ()  # Read as categories beside the features.
+    others: tuple[str, ...] = ()  # Of any type, and only hashed.
+
+
+@dataclass(frozen=True)
+class Categories:
+    """One column of a batch. 7, 7.0 and "7.0" are all "7"."""
+
+    codes: NDArray[Any]  # int32: each row's place in `values`, or -1 if it has none.
+    values: list[str]  # All different. A slice keeps those that it no longer uses.
+
+    def __getitem__(self, rows: Any) -> Categories:
+        return Categories(self.codes[rows], self.values)
+
+    def texts(self) -> NDArray[Any]:
+        """Each row's str or None."""
+        import numpy as np
+
+        return np.array([*self.values, None], object)[self.codes]
+
+    @staticmethod
+    def recoded(codes: NDArray[Any], texts: Sequence[str | None]) -> Categories:
+        """From places in a list that may have repeats and None."""
+        import numpy as np
+
+        places = {text: n for n, text in enumerate(dict.fromkeys(filter(None, texts)))}
+        new = np.array([places[text] if text else -1 for text in texts], np.int32)
+        return Categories(new[codes], list(places))
+
+    @staticmethod
+    def joined(parts: Sequence[Categories]) -> Categories:
+        import numpy as np
+
+        texts: list[str | None] = []
+        codes = []
+        for part in parts:
+            codes.append(part.codes + len(texts) + 1)
+            texts += [None, *part.values]
+        return Categories.recoded(np.concatenate(codes), texts)
 
 
 @dataclass(frozen=True)
@@ -42,13 +85,20 @@ class Batch:
     # One array a key column: int64 where the source types it so, else objects, str or None.
     keys: list[NDArray[Any]] = field(default_factory=list)
     weights: Floats | None = None  # NaN where missing.
+    others: NDArray[Any] | None = None  # uint64, rows by columns: see `hashes`.
+    categories: list[Categories] = field(default_factory=list)
 
     def __len__(self) -> int:
         return len(self.values)
 
     def __getitem__(self, rows: Any) -> Batch:
-        weights = None if self.weights is None else self.weights[rows]
-        return Batch(self.values[rows], [key[rows] for key in self.keys], weights)
+        return Batch(
+            self.values[rows],
+            [key[rows] for key in self.keys],
+            None if self.weights is None else self.weights[rows],
+            None if self.others is None else self.others[rows],
+            [column[rows] for column in self.categories],
+        )
 
     @staticmethod
     def joined(parts: list[Batch]) -> Batch:
@@ -58,8 +108,14 @@ class Batch:
             return parts[0]
         keys = [np.concatenate(key) for key in zip(*(part.keys for part in parts), strict=True)]
         weights = [part.weights for part in parts if part.weights is not None]
-        values = np.concatenate([part.values for part in parts])
-        return Batch(values, keys, np.concatenate(weights) if weights else None)
+        others = [part.others for part in parts if part.others is not None]
+        return Batch(
+            np.concatenate([part.values for part in parts]),
+            keys,
+            np.concatenate(weights) if weights else None,
+            np.concatenate(others) if others else None,
+            list(map(Categories.joined, zip(*(part.categories for part in parts), strict=True))),
+        )
 
 
 class Source(Protocol):
@@ -71,7 +127,12 @@ class Source(Protocol):
     def is_named(self) -> bool:
         """False where the column names are made up (x0, x1, ...), so position is all there is."""
 
-    def columns(self) -> list[Column]: ...
+    @property
+    def names(self) -> list[str]:
+        """Of the columns. These cost no look at the values."""
+
+    def columns(self, names: Sequence[str] | None = None) -> list[Column]:
+        """Those with these names, or all."""
 
     def batches(self, selection: Selection) -> Iterator[Batch]:
         """Every row, in order, some megabytes at a time."""

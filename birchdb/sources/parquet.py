@@ -2,34 +2,87 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
+from urllib.parse import unquote
 
 import polars as pl
 
 from birchdb.errors import SourceError
-from birchdb.sources.interface import Column
+from birchdb.sources.interface import Column, Kind
 from birchdb.sources.read_options import ReadOptions
+from birchdb.sources.series import PolarsRaw
 from birchdb.sources.tabular import Chunk, TabularSource, Wanted, rows_per_chunk
-from birchdb.sources.values import Raw, objects
 
 # Given the columns' names and a number of rows, the frame in pieces of about that many.
 Pieces = Callable[[list[str], int], Iterable[pl.DataFrame]]
 
 _SAMPLE_ROWS = 1000
+_KINDS: dict[Any, Kind] = {
+    pl.Null: "empty",
+    pl.Boolean: "boolean",
+    pl.Date: "time",
+    pl.Datetime: "time",
+    pl.Categorical: "text",
+    pl.Enum: "text",
+}
+_NULL_PARTITION = "__HIVE_DEFAULT_PARTITION__"
 
 
 def open_parquet(path: Path, options: ReadOptions, name: str) -> TabularSource:
-    is_folder = path.is_dir()
-    parts = parquet_parts(path, name) if is_folder else [path]
-    with _explained(f"{name} as Parquet"):
-        frame = pl.scan_parquet(parts, glob=False, low_memory=True, hive_partitioning=is_folder)
-    return open_frame(frame, options, name, f"{name} as Parquet")
+    parts, what = parquet_parts(path, name) if path.is_dir() else [path], f"{name} as Parquet"
+    with _explained(what):
+        frames = list(map(_scanned, parts))
+        if len(frames) > 1:
+            names = frames[0].collect_schema().names()
+            frames = [
+                pl.concat(
+                    [frame.select(_in_order(names)) for frame in frames], how="vertical_relaxed"
+                )
+            ]
+    source = open_frame(frames[0], options, name, what)
+    source.partitions = set(_partition_values(parts[0]))
+    return source
 
 
-def open_frame(frame: Any, options: ReadOptions, name: str, what: str = "") -> TabularSource:
+def _in_order(names: list[str]) -> list[pl.Expr]:
+    """These columns, and then any others, which are an error."""
+    named = pl.selectors.by_name(names)
+    return [named, ~named]
+
+
+def _scanned(path: Path) -> pl.LazyFrame:
+    """With a column for each folder named key=value, unless the file has it too."""
+    frame = pl.scan_parquet(path, glob=False, low_memory=True, hive_partitioning=False)
+    if not (partitions := _partition_values(path)):
+        return frame
+    stored = frame.collect_schema()
+    return frame.with_columns(
+        value.alias(key) for key, value in partitions.items() if key not in stored
+    )
+
+
+def _partition_values(path: Path) -> dict[str, pl.Expr]:
+    """From the whole path, so that a file gives the same columns alone as in its folder."""
+    found = {}
+    for key, sign, text in (folder.partition("=") for folder in path.parent.parts):
+        if key and sign:
+            found[unquote(key)] = _literal(unquote(text))
+    return found
+
+
+def _literal(text: str) -> pl.Expr:
+    if text in ("", _NULL_PARTITION):
+        return pl.lit(None)
+    if re.fullmatch("-?[0-9]{1,18}", text):
+        return pl.lit(int(text), pl.Int64)
+    return pl.lit(text, pl.String)
+
+
+def open_frame(frame: Any, options: ReadOptions, name: str, what: str = "") -> ColumnarSource:
     def pieces(names: list[str], n_rows: int) -> Iterable[pl.DataFrame]:
         chosen = frame.select(pl.selectors.by_name(names) if is_polars else names)
         if isinstance(chosen, pl.LazyFrame):
@@ -76,45 +129,27 @@ class ColumnarSource(TabularSource):
         self._schema = list(schema.items())
         self._column_names = schema.names()
         self._pieces = pieces
+        self.partitions: set[str] = set()
 
     @property
     def _names(self) -> Sequence[str]:
         return self._column_names
 
+    def _role(self, position: int) -> str | None:
+        return "partition column" if self._names[position] in self.partitions else None
+
     def _declared(self, position: int) -> Column | None:
         name, dtype = self._schema[position]
         if dtype.is_numeric():
             return Column(name, "integer" if dtype.is_integer() else "number")
-        if dtype in (pl.String, pl.List, pl.Array, pl.Object):
+        if dtype in (pl.String, pl.List, pl.Array, pl.Object, pl.Binary):
             return None
-        return Column(name, "empty" if dtype == pl.Null else "other")
+        return Column(name, _KINDS.get(dtype.base_type(), "other"))
 
     def _chunks(self, request: Wanted) -> Iterator[Chunk]:
-        if request.is_sample:
-            n_rows = _SAMPLE_ROWS
-        else:
-            n_rows = rows_per_chunk(sum(self._columns[p].width for p in request.positions))
+        n_rows = _SAMPLE_ROWS if request.is_sample else rows_per_chunk(self._n_values(request))
         names = [self._names[position] for position in request.positions or [0]]
         for piece in self._pieces(names, n_rows):
             series = {column.name: column for column in piece.get_columns()}
-            columns = {p: _numbers(series[self._names[p]]) for p in request.numbers}
-            columns |= {p: _verbatim(series[self._names[p]]) for p in request.verbatim}
+            columns = {p: PolarsRaw(series[self._names[p]]) for p in request.positions}
             yield Chunk(piece.height, columns)
-
-
-def _numbers(series: pl.Series) -> Raw:
-    dtype = series.dtype
-    if dtype.is_numeric() or dtype == pl.Boolean:
-        return series.cast(pl.Float64).to_numpy()
-    if isinstance(dtype, pl.List | pl.Array) and dtype.inner.is_numeric():
-        lengths = series.list.len() if dtype == pl.List else series.arr.len()
-        if not series.has_nulls() and lengths.n_unique() == 1 and lengths[0] > 0:
-            return series.explode().cast(pl.Float64).to_numpy().reshape(len(series), -1)
-    return objects(series.to_list())
-
-
-def _verbatim(series: pl.Series) -> Raw:
-    is_wide = series.dtype in (pl.Int128, pl.UInt128)
-    if series.dtype.is_integer() and not series.has_nulls() and not is_wide:
-        return series.to_numpy()
-    return objects(series.to_list())

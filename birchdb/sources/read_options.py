@@ -1,11 +1,12 @@
 """What a user may say about how a source is to be read."""
 
 import codecs
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from birchdb.errors import InvalidValueError
 
-FORMATS = ("csv", "tsv", "jsonl", "parquet", "xlsx", "npy")
+FORMATS = ("csv", "tsv", "jsonl", "parquet", "xlsx", "npy", "arff")
 
 _DELIMITER_NAMES = {"tab": "\t", "\\t": "\t", "space": " ", "comma": ",", "semicolon": ";"}
 
@@ -22,6 +23,8 @@ class ReadOptions:
     skip_rows: int | None = None
     sheet: str | int | None = None
     baskets: bool = False
+    na: Sequence[str] | None = None  # More spellings of a missing value.
+    date_order: str | None = None
     # A text file's rows are those in this range of bytes. Its header is always at the top.
     start: int = 0
     stop: int | None = None
@@ -41,6 +44,8 @@ class ReadOptions:
             object.__setattr__(self, "delimiter", delimiter)
         if self.decimal not in (None, ".", ","):
             raise InvalidValueError(f"the decimal mark must be '.' or ',', not {self.decimal!r}")
+        if self.date_order not in (None, "dmy", "mdy"):
+            raise InvalidValueError(f"the date order must be dmy or mdy, not {self.date_order!r}")
         if self.skip_rows is not None and self.skip_rows < 0:
             raise InvalidValueError(f"cannot skip {self.skip_rows} rows")
         if self.encoding is not None:

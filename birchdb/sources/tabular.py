@@ -1,34 +1,27 @@
-"""What every format with columns shares: judging the columns, and making batches of chunks."""
+"""What every source shares: judging its columns, and making batches of its chunks."""
 
 from __future__ import annotations
 
 import re
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
 
-from birchdb.arrays import Floats
 from birchdb.errors import SourceError
 from birchdb.limits import MAX_FEATURES
-from birchdb.sources.columns import is_identifier_name, listing
+from birchdb.sources import identifiers, times, values
+from birchdb.sources.columns import listing
+from birchdb.sources.conversion import Blame, Conversion, Step, side_by_side
 from birchdb.sources.interface import Batch, Column, Selection
-from birchdb.sources.numerals import NumberStyle
+from birchdb.sources.numerals import MissingWords, NumberStyle
+from birchdb.sources.raw import Raw
 from birchdb.sources.read_options import ReadOptions
-from birchdb.sources.values import (
-    BadValueError,
-    Raw,
-    Tally,
-    to_baskets,
-    to_categories,
-    to_keys,
-    to_numbers,
-    to_vectors,
-)
+from birchdb.sources.tally import Tally
 
 BASKET_COLUMN = "items"
 MAX_COLUMNS = 4 * MAX_FEATURES  # Most of a wide file may go unused.
@@ -44,17 +37,18 @@ _TOTAL_LABEL = re.compile(r"\W*((grand|sub) ?)?(totals?|totale|totaal|sum|summe|
 class Wanted:
     """The columns to read, by position."""
 
-    # Wanted only as numbers, so a reader may parse them itself.
+    # Wanted only as plain numbers in this style, so a reader may parse them itself.
     numbers: Sequence[int] = ()
     style: NumberStyle | None = None
-    # Wanted as they are written.
-    verbatim: Sequence[int] = ()
+    rest: Sequence[int] = ()
+    # Those of the rest in which 1.10 is not 1.1.
+    as_typed: Sequence[int] = ()
     # Only to judge the columns, which the first rows usually settle.
     is_sample: bool = False
 
     @property
     def positions(self) -> list[int]:
-        return [*self.numbers, *self.verbatim]
+        return [*self.numbers, *self.rest]
 
 
 @dataclass(frozen=True)
@@ -69,16 +63,26 @@ def rows_per_chunk(n_values: int) -> int:
     return max(1, min(2**16, _VALUES_PER_CHUNK // max(1, n_values)))
 
 
+def too_many_columns(name: str) -> str:
+    return (
+        f"{name} has more than {MAX_COLUMNS:,} columns; the limit on features is {MAX_FEATURES:,}"
+    )
+
+
 class TabularSource(ABC):
     """A reader gives `_names` and `_chunks`, and `_declared` if its format has types."""
 
     is_named = True
     _line_word = "line"
     _has_semicolons = False
+    _lacks_header = False  # A file's, that is: an array's columns are all meant as features.
 
     def __init__(self, options: ReadOptions, name: str) -> None:
         self.name = name
         self._options = options
+        self._na = MissingWords(options.na)
+        self._judged: dict[int, Column] = {}
+        self._tallies: dict[int, Tally] = {}
 
     @property
     @abstractmethod
@@ -94,79 +98,179 @@ class TabularSource(ABC):
     def _role(self, position: int) -> str | None:
         return None
 
-    def columns(self) -> list[Column]:
+    @property
+    def names(self) -> list[str]:
+        return list(self._positions if self._options.baskets else self._names)
+
+    def columns(self, names: Sequence[str] | None = None) -> list[Column]:
         if self._options.baskets:
             return [
                 Column(name, "text", role=None if name == BASKET_COLUMN else "not the baskets")
-                for name in self._positions
+                for name in (self.names if names is None else names)
             ]
-        return list(self._columns)
+        return self._columns(
+            range(len(self._names)) if names is None else map(self._position, names)
+        )
 
     def batches(self, selection: Selection) -> Iterator[Batch]:
-        features = [self._position(name) for name in selection.features]
-        keys = [self._position(name) for name in selection.keys]
-        weight = [] if selection.weight is None else [self._position(selection.weight)]
-        as_text = selection.categorical or self._options.baskets
-        numeric = weight if as_text else features + weight
-        verbatim = dict.fromkeys(keys + features if as_text else keys)
-        style = self._style(numeric)
-        numbers = [position for position in dict.fromkeys(numeric) if position not in verbatim]
-        request = Wanted(numbers, style, list(verbatim))
-        to_text = to_baskets if self._options.baskets else to_categories
-        totals = _TotalsGuard(self, request, numeric)
-        for rows in self._numbered(request):
-            if as_text:
-                values = np.empty((rows.chunk.n_rows, len(features)), dtype=object)
-                for place, position in enumerate(features):
-                    values[:, place] = rows.convert(position, to_text)
-            else:
-                values = rows.matrix(features)
-            totals.check(rows)
-            weights = rows.matrix(weight)[:, 0] if weight else None
-            yield Batch(values, [rows.convert(key, to_keys) for key in keys], weights)
+        conversion = self._conversion(selection)
+        positions = [self._position(step.name) for step in conversion.steps]
+        paired = list(zip(positions, conversion.steps, strict=True))
+        rest = dict.fromkeys(position for position, step in paired if not step.is_plain)
+        numbers = dict.fromkeys(position for position in positions if position not in rest)
+        as_typed = selection.keys + selection.features * conversion.has_text_features
+        style = self._style([step.name for step in conversion.numeric])
+        request = Wanted(list(numbers), style, list(rest), list(map(self._position, as_typed)))
+        totals = _TotalsGuard(self, request, conversion.numeric)
+        for before, chunk in self._numbered(request):
+            columns = [chunk.columns[position] for position in positions]
+            batch = conversion.batch(chunk.n_rows, columns, self._blame(before, chunk))
+            totals.check(before, chunk)
+            yield batch
 
-    def _numbered(self, request: Wanted) -> Iterator[_Rows]:
-        assert request.style is not None
+    def _numbered(self, request: Wanted) -> Iterator[tuple[int, Chunk]]:
+        """Each chunk, after the number of rows before it."""
         before = 0
         for chunk in self._chunks(request):
             if chunk.n_rows:
-                yield _Rows(self, chunk, before, request.style)
+                yield before, chunk
                 before += chunk.n_rows
 
-    @cached_property
-    def _columns(self) -> list[Column]:
-        columns = []
-        for position, name in enumerate(self._names):
-            column = self._declared(position)
-            if position in self._tallies:
-                column = self._tallies[position].column(name)
-            assert column is not None
-            columns.append(replace(column, role=self._role(position)))
-        return columns
+    def _n_values(self, request: Wanted) -> int:
+        """How many values a row has, as far as the columns have been judged."""
+        return sum(self._judged[p].width if p in self._judged else 1 for p in request.positions)
 
-    @cached_property
-    def _tallies(self) -> dict[int, Tally]:
+    def _place(self, before: int, chunk: Chunk, row: int) -> str:
+        line = "" if chunk.lines is None else f" ({self._line_word} {chunk.lines[row]:,})"
+        return f"{self.name}, row {before + row + 1:,}{line}"
+
+    def _blame(self, before: int, chunk: Chunk) -> Blame:
+        def blame(name: str, error: values.BadValueError) -> SourceError:
+            is_first = before + error.position == 0 and chunk.lines is not None
+            hint = "; if this row is part of the header, see --skip-rows" * is_first
+            place = self._place(before, chunk, error.position)
+            return SourceError(f"{place}, column {listing([name])}: {error}{hint}")
+
+        return blame
+
+    def _conversion(self, selection: Selection) -> Conversion:
+        na, baskets = self._na, self._has_baskets
+        as_text = selection.categorical or baskets
+        numeric = [*(() if as_text else selection.features), *filter(None, [selection.weight])]
+        style = self._style(numeric)
+        steps = [self._number_step(name, style, name in selection.times) for name in numeric]
+        to_text = values.to_baskets if baskets else values.to_texts
+        to_text = partial(to_text, na=na, as_typed=not selection.canonical)
+        n_features = len(selection.features)
+        return Conversion(
+            [Step(name, self._keys) for name in selection.keys],
+            [Step(name, to_text) for name in selection.features] if as_text else steps[:n_features],
+            steps[-1:] if selection.weight else [],
+            [Step(name, partial(values.to_categories, na=na)) for name in selection.categories],
+            [Step(name, _hashes) for name in selection.others],
+            as_text,
+        )
+
+    @property
+    def _has_baskets(self) -> bool:
+        return self._options.baskets
+
+    def _keys(self, raw: Raw) -> Any:
+        return values.to_keys(raw.verbatim())
+
+    def _number_step(self, name: str, style: NumberStyle, is_time: bool) -> Step:
+        position = self._position(name)
+        (column,) = self._columns([position])
+        if is_time:
+            order, are_dates = (
+                self._date_order(position),
+                column.role == identifiers.DATES_AS_NUMBERS,
+            )
+            return Step(
+                name, partial(values.to_seconds, order=order, na=self._na, are_dates=are_dates)
+            )
+        if column.kind == "vector":
+            convert = partial(values.to_vectors, width=column.width)
+            return Step(name, convert, column.width)
+        if column.unit:
+            clues = self._tallies[position].clues
+            style = style.for_unit(column.unit, self._options.decimal, clues)
+        booleans = column.kind == "boolean"
+        convert = partial(values.to_numbers, style=style, na=self._na, booleans=booleans)
+        return Step(name, convert, is_plain=not (column.unit or booleans))
+
+    def _date_order(self, position: int) -> str | None:
+        """Reads on for as long as the column's dates could have the day or the month first."""
+        if self._options.date_order or position not in self._tallies:
+            return self._options.date_order
+        for chunk in self._chunks(Wanted(rest=[position], is_sample=True)):
+            found = chunk.columns[position].distinct()[1]
+            texts = (text for text in found if isinstance(text, str) and not values.is_blank(text))
+            shown = set()
+            for order in map(times.order_shown, texts):
+                if order in ("dmy", "mdy"):
+                    return order
+                shown.add(order)
+            if shown == {None}:
+                break
+        return None
+
+    def _columns(self, positions: Iterable[int]) -> list[Column]:
+        """Each is judged when it is first asked for, since a tree needs few of them later."""
+        positions = list(positions)
+        if new := [position for position in positions if position not in self._judged]:
+            self._sample([position for position in new if self._needs_sample(position)])
+            self._judged |= {position: self._judge(position) for position in new}
+        return [self._judged[position] for position in positions]
+
+    def _judge(self, position: int) -> Column:
+        name, tally = self._names[position], self._tallies.get(position)
+        column = self._sampled(position, tally) if tally else self._declared(position)
+        assert column is not None
+        role = self._role(position) or column.role
+        if not role and tally and column.kind in _NUMERIC and len(self._names) > 1:
+            if tally.is_rounded_off():
+                role = "identifiers saved in exponent form"
+            elif self._is_suspect(position):
+                role = identifiers.reason_against(
+                    name if self.is_named else None, tally.first_numbers()
+                )
+        return replace(column, role=role)
+
+    def _sampled(self, position: int, tally: Tally) -> Column:
+        return tally.column(self._names[position])
+
+    def _sample(self, positions: list[int]) -> None:
         """Reads on for as long as some column has shown too few values to judge it by."""
         if len(self._names) > MAX_COLUMNS:
             raise SourceError(too_many_columns(self.name))
-        tallies = {p: Tally() for p in range(len(self._names)) if self._needs_sample(p)}
-        if not tallies:
-            return tallies
-        pending = list(tallies)
-        most = max(_ENOUGH_VALUES, _SAMPLED_VALUES // len(tallies))
-        for chunk in self._chunks(Wanted(verbatim=pending, is_sample=True)):
-            for position in pending:
-                tallies[position].add(chunk.columns[position], most)
+        if not positions:
+            return
+        tallies = {position: Tally(self._na) for position in positions}
+        # The same for any choice of columns, so that each is always judged alike.
+        most = max(_ENOUGH_VALUES, _SAMPLED_VALUES // len(self._names))
+        for chunk in self._sample_chunks(positions):
+            for position in positions:
+                tallies[position].add(chunk.columns[position].verbatim(), most)
             # In place, so that the reader stops preparing the settled columns.
-            pending[:] = [p for p in pending if tallies[p].kinds.total() < _ENOUGH_VALUES]
-            if not pending:
+            positions[:] = [p for p in positions if tallies[p].kinds.total() < _ENOUGH_VALUES]
+            if not positions:
                 break
-        return tallies
+        self._tallies |= tallies
+
+    def _sample_chunks(self, positions: list[int]) -> Iterable[Chunk]:
+        return self._chunks(Wanted(rest=positions, is_sample=True))
 
     def _needs_sample(self, position: int) -> bool:
-        column = self._declared(position)
+        if (column := self._declared(position)) is None:
+            return True
         # One null makes pandas store identifiers as floats.
-        return column is None or (column.kind == "number" and is_identifier_name(column.name))
+        is_identifier = column.kind == "number" and identifiers.is_identifier_name(column.name)
+        return is_identifier or (column.kind in _NUMERIC and self._is_suspect(position))
+
+    def _is_suspect(self, position: int) -> bool:
+        name = self._names[position]
+        return identifiers.is_suspect_name(name) if self.is_named else self._lacks_header
 
     @cached_property
     def _positions(self) -> dict[str, int]:
@@ -181,7 +285,8 @@ class TabularSource(ABC):
     def _basket_position(self) -> int:
         if BASKET_COLUMN in self._names:
             return self._names.index(BASKET_COLUMN)
-        lists = [p for p, tally in self._tallies.items() if tally.kinds["list"] or tally.widths]
+        self._columns(range(len(self._names)))
+        lists = [p for p, t in self._tallies.items() if t.kinds["list"] or t.kinds["vector"]]
         if len(lists) != 1:
             raise SourceError(
                 f"--baskets needs one column of lists, or one named {BASKET_COLUMN!r}, "
@@ -189,66 +294,28 @@ class TabularSource(ABC):
             )
         return lists[0]
 
-    def _style(self, positions: Sequence[int]) -> NumberStyle:
-        """By the columns being read; if they give no clue, by all the numeric ones."""
-        clues: Counter[str] = Counter()
-        for group in (positions, range(len(self._names))) if positions else ():
-            for position in group:
-                if position in self._tallies and self._columns[position].kind in _NUMERIC:
-                    clues.update(self._tallies[position].clues)
-            if clues:
-                break
+    def _style(self, names: Sequence[str]) -> NumberStyle:
+        """By the plain numbers being read; if they are text and give no clue, by all there are."""
+        positions = list(map(self._position, names))
+        clues = self._clues(positions)
+        if not clues and any(self._declared(position) is None for position in positions):
+            clues = self._clues(range(len(self._names)))
         return NumberStyle.settle(self._options.decimal, clues, semicolons=self._has_semicolons)
 
+    def _clues(self, positions: Sequence[int]) -> Counter[str]:
+        """Those of plain numbers come first, as a currency may bring its own marks."""
+        plain: Counter[str] = Counter()
+        dressed: Counter[str] = Counter()
+        for position, column in zip(positions, self._columns(positions), strict=True):
+            if position in self._tallies and column.kind in _NUMERIC:
+                (dressed if column.unit else plain).update(self._tallies[position].clues)
+        return plain or dressed
 
-def too_many_columns(name: str) -> str:
-    return (
-        f"{name} has more than {MAX_COLUMNS:,} columns; the limit on features is {MAX_FEATURES:,}"
-    )
 
+def _hashes(raw: Raw) -> Any:
+    from birchdb.sources.hashes import hash_values
 
-@dataclass(frozen=True)
-class _Rows:
-    """A chunk that knows its place in the source."""
-
-    source: TabularSource
-    chunk: Chunk
-    before: int
-    style: NumberStyle
-
-    def place(self, row: int) -> str:
-        lines = self.chunk.lines
-        line = "" if lines is None else f" ({self.source._line_word} {lines[row]:,})"
-        return f"{self.source.name}, row {self.before + row + 1:,}{line}"
-
-    def convert(self, position: int, convert: Callable[[Raw], Raw]) -> Raw:
-        try:
-            return convert(self.chunk.columns[position])
-        except BadValueError as error:
-            column = listing([self.source._names[position]])
-            is_first = self.before + error.position == 0 and self.chunk.lines is not None
-            hint = "; if this row is part of the header, see --skip-rows" if is_first else ""
-            raise SourceError(
-                f"{self.place(error.position)}, column {column}: {error}{hint}"
-            ) from None
-
-    def matrix(self, positions: Sequence[int]) -> Floats:
-        widths = [self.source._columns[position].width for position in positions]
-        matrix = np.empty((self.chunk.n_rows, sum(widths)))
-        start = 0
-        for position, width in zip(positions, widths, strict=True):
-            matrix[:, start : start + width] = self._numbers(position).reshape(-1, width)
-            start += width
-        return matrix
-
-    def _numbers(self, position: int) -> Raw:
-        column = self.source._columns[position]
-        if column.kind == "vector":
-            return self.convert(position, lambda raw: to_vectors(raw, column.width))
-        flags = column.kind == "other" and (
-            position not in self.source._tallies or self.source._tallies[position].is_flags
-        )
-        return self.convert(position, lambda raw: to_numbers(raw, self.style, flags=flags))
+    return hash_values(raw)
 
 
 @dataclass
@@ -257,27 +324,32 @@ class _TotalsGuard:
 
     source: TabularSource
     request: Wanted
-    positions: Sequence[int]
+    steps: Sequence[Step]
 
-    def check(self, rows: _Rows) -> None:
-        texts = (value for value in rows.chunk.last_row if isinstance(value, str))
-        if not self.positions or not any(map(_TOTAL_LABEL.fullmatch, texts)):
+    def check(self, before: int, chunk: Chunk) -> None:
+        texts = (value for value in chunk.last_row if isinstance(value, str))
+        if not self.steps or not any(map(_TOTAL_LABEL.fullmatch, texts)):
             return
         if self.source._options.start:
             raise SourceError(f"a totals row can be told only from all of {self.source.name}")
         n_rows, sums = self._sums
-        last = rows.matrix(self.positions)[-1]
+        last = self._numbers(before, chunk)[-1]
         is_sum = np.isclose(2 * last, sums, rtol=1e-4, atol=0) & (last != 0)
-        if rows.before + rows.chunk.n_rows == n_rows and is_sum.any():
+        if before + chunk.n_rows == n_rows and is_sum.any():
             raise SourceError(
-                f"{rows.place(rows.chunk.n_rows - 1)} is a totals row, which would be "
-                "clustered as if it were data; delete it"
+                f"{self.source._place(before, chunk, chunk.n_rows - 1)} is a totals row, which "
+                "would be clustered as if it were data; delete it"
             )
+
+    def _numbers(self, before: int, chunk: Chunk) -> Any:
+        columns = [chunk.columns[self.source._position(step.name)] for step in self.steps]
+        blame = self.source._blame(before, chunk)
+        return side_by_side(self.steps, chunk.n_rows, columns, blame, np.float64)
 
     @cached_property
     def _sums(self) -> tuple[int, Any]:
         n_rows, sums = 0, 0.0
-        for rows in self.source._numbered(self.request):
-            n_rows += rows.chunk.n_rows
-            sums += np.nansum(rows.matrix(self.positions), axis=0)
+        for before, chunk in self.source._numbered(self.request):
+            n_rows += chunk.n_rows
+            sums += np.nansum(self._numbers(before, chunk), axis=0)
         return n_rows, sums

@@ -1,31 +1,29 @@
-"""One column's raw values, as a reader hands them over, turned into numbers, keys or categories.
-
-They come as a numeric array (2-D for vectors), or as an array of Python objects.
-"""
+"""A column's raw values turned into numbers, times, vectors, keys, categories or baskets."""
 
 from __future__ import annotations
 
 import math
-from collections import Counter
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable
+from contextlib import suppress
 from decimal import Decimal
 from typing import Any
 
 import numpy as np
+import orjson
 from numpy.typing import NDArray
 
-from birchdb.sources import numerals
-from birchdb.sources.interface import Column, Kind
-from birchdb.sources.numerals import NumberStyle
+from birchdb.arrays import Floats, Ints
+from birchdb.sources import numerals, times
+from birchdb.sources.interface import Categories
+from birchdb.sources.numerals import MissingWords, NumberStyle
+from birchdb.sources.raw import Raw, Typed, objects
+from birchdb.sources.spelling import category, spelling
 
-Raw = NDArray[Any]
+BOOLEANS = (bool, np.bool_)
+LISTS = (list, tuple, np.ndarray)
 
 _NUMBERS = (int, float, Decimal, np.integer, np.floating)
-_FLAGS = (bool, np.bool_)
-_LISTS = (list, tuple, np.ndarray)
-_PLAIN = {int, float, Decimal, np.float64, np.float32, np.int64, type(None)}
-_FLAG_WORDS = {"true": 1.0, "false": 0.0}
+_BOOLEAN_WORDS = {"true": 1.0, "false": 0.0, "t": 1.0, "f": 0.0}
 
 
 class BadValueError(Exception):
@@ -37,135 +35,164 @@ class BadValueError(Exception):
         super().__init__(f"{shown[:60]}{'...' if len(shown) > 60 else ''} {problem}")
 
 
-def objects(values: Sequence[Any]) -> Raw:
-    """A 1-D object array, even if the values are lists of one length."""
-    return np.fromiter(values, dtype=object, count=len(values))
-
-
-@dataclass
-class Tally:
-    """What a sample of one column holds."""
-
-    kinds: Counter[str] = field(default_factory=Counter)
-    widths: Counter[int] = field(default_factory=Counter)
-    clues: Counter[str] = field(default_factory=Counter)
-
-    def add(self, raw: Raw, most: int) -> None:
-        """Count about `most` of the values that are not blank, evenly spread."""
-        filled = [value for value in raw[:: max(1, len(raw) // most)] if not _is_blank(value)]
-        if len(filled) < most // 2 and len(raw) >= 2 * most:
-            filled = [value for value in raw if value is not None and not _is_blank(value)]
-        for value in filled[:: max(1, len(filled) // most)]:
-            self.kinds[self._note(value)] += 1
-
-    @property
-    def is_flags(self) -> bool:
-        return 2 * self.kinds["flag"] > self.kinds.total()
-
-    def column(self, name: str) -> Column:
-        """Numeric if half of the values are: the rest are then errors, not a cause to skip it."""
-        total = self.kinds.total()
-        kind: Kind
-        if total == 0:
-            kind = "empty"
-        elif 2 * self.kinds["vector"] >= total:
-            return Column(name, "vector", self.widths.most_common(1)[0][0])
-        elif 2 * (self.kinds["integer"] + self.kinds["number"]) >= total:
-            kind = "number" if self.kinds["number"] else "integer"
-        else:
-            kind = "text" if 2 * self.kinds["text"] >= total else "other"
-        return Column(name, kind)
-
-    def _note(self, value: Any) -> str:
-        if isinstance(value, str):
-            if not numerals.is_meant_as_number(value):
-                return "flag" if value.strip().lower() in _FLAG_WORDS else "text"
-            self.clues.update(numerals.clues_in(value))
-            return "integer" if numerals.is_whole(value) else "number"
-        if isinstance(value, _FLAGS):
-            return "flag"
-        if isinstance(value, _NUMBERS):
-            return "integer" if _is_whole(value) else "number"
-        if isinstance(value, _LISTS):
-            first = next((item for item in value if item is not None), None)
-            if isinstance(first, _NUMBERS) and not isinstance(first, _FLAGS):
-                self.widths[len(value)] += 1
-                return "vector"
-            return "list"
-        return "other"
-
-
-def to_numbers(raw: Raw, style: NumberStyle, *, flags: bool) -> Raw:
-    if raw.dtype != object:
-        return raw
-    if set(map(type, raw)) <= _PLAIN:
-        try:
-            return raw.astype(np.float64)
-        except (OverflowError, ValueError):
-            pass  # The loop below finds the value.
-
+def to_numbers(raw: Raw, style: NumberStyle, na: MissingWords, *, booleans: bool) -> Floats:
     def number(value: Any) -> float:
-        if value is None:
+        if value is None or (isinstance(value, str) and value in na):
             return math.nan
         if isinstance(value, str):
-            flag = _FLAG_WORDS.get(value.strip().lower()) if flags else None
-            return style.parse(value) if flag is None else flag
-        if isinstance(value, _FLAGS) if flags else _is_number(value):
+            truth = _BOOLEAN_WORDS.get(value.strip().lower()) if booleans else None
+            return style.parse(value) if truth is None else truth
+        if _is_number(value) or (booleans and isinstance(value, BOOLEANS)):
             return float(value)
         return style.parse(str(value))
 
-    return np.array(_convert(raw, number), dtype=np.float64)
+    typed = raw.typed()
+    if typed and typed.array.dtype.kind in ("iufb" if booleans else "iuf"):
+        return without(na, _floats(typed))
+    if typed:
+        raw = Raw(raw.verbatim())
+    return without(na, _completed(*raw.plain_numbers(style), raw, number))
 
 
-def to_vectors(raw: Raw, width: int) -> Raw:
-    if raw.ndim == 2 and raw.shape[1] == width:
-        return raw
+def to_seconds(raw: Raw, order: str | None, na: MissingWords, *, are_dates: bool) -> Floats:
+    """Since 1970. Numbers are such seconds already, unless they `are_dates`."""
 
-    def vector(value: Any) -> Raw:
-        if not isinstance(value, _LISTS):
-            if _is_blank(value):
-                return np.full(width, np.nan)
-            raise ValueError(f"is not a list of {width:,} numbers")
-        if len(value) != width:
-            raise ValueError(f"has {len(value):,} values, where other rows have {width:,}")
-        is_typed = isinstance(value, np.ndarray) and value.ndim == 1 and value.dtype.kind in "fiu"
-        if not is_typed and not all(map(_is_number, {type(v): v for v in value}.values())):
-            raise ValueError("holds something other than numbers")
-        return np.asarray(value, dtype=np.float64)
+    def seconds(value: Any) -> float:
+        text = spelling(value).strip()
+        if is_blank(text) or text in na:
+            return math.nan
+        try:
+            number = float(text)
+        except ValueError:
+            return times.seconds_in(text, order)
+        return times.seconds_of_number(number) if are_dates else number
 
-    return np.array(_convert(raw, vector)).reshape(len(raw), width)
+    typed = raw.typed()
+    if typed and typed.array.dtype.kind == "M":
+        return (typed.array.astype("M8[us]") - np.datetime64(0, "us")) / np.timedelta64(1, "s")
+    if typed and not are_dates:
+        return without(na, _floats(typed))
+    found = np.full(len(raw), np.nan)
+    if not typed:
+        from birchdb.sources.scanning import read_instants
+
+        data, ends = raw.packed()
+        read_instants(np.frombuffer(data, np.uint8), ends, found)
+    # Another spelling, or one that the user calls missing, such as 1900-01-01.
+    is_left = np.isnan(found) | np.isin(found, _seconds_among(na.words))
+    return _completed(found, np.flatnonzero(is_left), raw, seconds)
 
 
-def to_keys(raw: Raw) -> Raw:
-    if raw.dtype.kind in "iu" and raw.max(initial=0) <= np.iinfo(np.int64).max:
-        return raw.astype(np.int64, copy=False)
-    listed = raw.tolist()
+def without(na: MissingWords, numbers: Floats) -> Floats:
+    """With NaN for the numbers that the user calls missing."""
+    if not na.numbers:
+        return numbers
+    with np.errstate(over="ignore"):
+        as_singles = np.array(na.numbers, np.float32).tolist()
+    return np.where(np.isin(numbers, [*na.numbers, *as_singles]), np.nan, numbers)
+
+
+def to_vectors(raw: Raw, width: int) -> Floats:
+    if (matrix := raw.matrix()) is not None and matrix.shape[1] == width:
+        return matrix
+
+    def vector(value: Any) -> Any:
+        if is_blank(value):
+            return np.full(width, np.nan)
+        if len(numbers := vector_in(value)) != width:
+            raise ValueError(f"has {len(numbers):,} values, where other rows have {width:,}")
+        return numbers
+
+    return np.array(_converted(raw.verbatim(), vector), np.float64).reshape(len(raw), width)
+
+
+def vector_in(value: Any) -> NDArray[Any]:
+    """From a list, from JSON text, or from the bytes of little-endian float32."""
+    if isinstance(value, bytes | memoryview):
+        if not value or len(value) % 4:
+            raise ValueError("is not a whole number of 4-byte floats")
+        return np.frombuffer(value, "<f4")
+    if isinstance(value, str):
+        with suppress(orjson.JSONDecodeError):
+            value = orjson.loads(value) or value
+    if not isinstance(value, LISTS):
+        raise ValueError("is not a list of numbers")
+    is_typed = isinstance(value, np.ndarray) and value.ndim == 1 and value.dtype.kind in "fiu"
+    if not is_typed and not all(map(_is_number_type, set(map(type, value)))):
+        raise ValueError("holds something other than numbers")
+    return np.asarray(value, dtype=np.float64)
+
+
+def to_keys(values: NDArray[Any]) -> NDArray[Any]:
+    if values.dtype.kind in "iu" and values.max(initial=0) <= np.iinfo(np.int64).max:
+        return values.astype(np.int64, copy=False)
+    listed = values.tolist()
     if set(map(type, listed)) <= {str} and all(listed):
-        return raw
+        return values
     return objects([_text(value) or None for value in listed])
 
 
-def to_categories(raw: Raw) -> Raw:
-    texts = (_text(value).strip() for value in raw.tolist())
-    return objects([None if numerals.is_missing_category(text) else text for text in texts])
+def to_categories(raw: Raw, na: MissingWords) -> Categories:
+    codes, found = raw.distinct()
+    texts = [None if na.has_category(text) else text for text in map(category, found)]
+    return Categories.recoded(codes, texts)
 
 
-def to_baskets(raw: Raw) -> Raw:
+def to_texts(raw: Raw, na: MissingWords, *, as_typed: bool) -> NDArray[Any]:
+    """Categories as str or None."""
+    if not as_typed:
+        return to_categories(raw, na).texts()
+    texts = (_text(value).strip() for value in raw.verbatim().tolist())
+    return objects([None if na.has_category(text) else text for text in texts])
+
+
+def to_baskets(raw: Raw, na: MissingWords, *, as_typed: bool) -> NDArray[Any]:
+    spelled = _text if as_typed else category
+
     def basket(value: Any) -> tuple[str, ...]:
-        if not isinstance(value, (*_LISTS, set, frozenset)):
-            if _is_blank(value):
+        if not isinstance(value, (*LISTS, set, frozenset)):
+            if is_blank(value):
                 return ()
             raise ValueError("is not a list of items")
-        items = [text for item in value if (text := _text(item).strip())]
+        items = [text for item in value if (text := spelled(item).strip()) and text not in na]
         return tuple(sorted(items) if isinstance(value, set | frozenset) else items)
 
-    return objects(_convert(raw, basket))
+    return objects(_converted(raw.verbatim(), basket))
 
 
-def _convert(raw: Raw, convert: Callable[[Any], Any]) -> list[Any]:
+def is_blank(value: Any) -> bool:
+    if isinstance(value, str):
+        return numerals.is_missing(value) or value.strip() in numerals.DASHES
+    return value is None or (isinstance(value, float | np.floating) and value != value)
+
+
+def _floats(typed: Typed) -> Floats:
+    numbers = typed.array.astype(np.float64, copy=False)
+    return numbers if typed.is_missing is None else np.where(typed.is_missing, np.nan, numbers)
+
+
+def _seconds_among(words: Iterable[str]) -> list[float]:
+    return [
+        times.seconds_in(word, None) for word in words if word[4:5] == "-" and times.is_time(word)
+    ]
+
+
+def _completed(numbers: Floats, left: Ints, raw: Raw, convert: Callable[[Any], float]) -> Floats:
+    """The numbers with the rows that were left filled in. Each different value is read once."""
+    if len(left):
+        codes, found = raw[left].distinct()
+        try:
+            numbers[left] = np.array(_converted(found, convert), np.float64)[codes]
+        except BadValueError as error:
+            error.position = int(left[np.argmax(codes == error.position)])
+            raise
+    return numbers
+
+
+def _converted(values: Iterable[Any], convert: Callable[[Any], Any]) -> list[Any]:
     converted: list[Any] = []
     try:
-        for value in raw:
+        for value in values:
             converted.append(convert(value))
     except OverflowError:
         raise BadValueError(len(converted), "the number", "is too large for a double") from None
@@ -179,21 +206,15 @@ def _text(value: Any) -> str:
     if isinstance(value, str):
         return value
     if isinstance(value, float | np.floating):
-        return "" if value != value else str(int(value) if _is_whole(value) else value)
+        return "" if value != value else str(int(value) if float(value).is_integer() else value)
     if isinstance(value, bytes):
         return value.hex()
     return "" if value is None else str(value)
 
 
 def _is_number(value: Any) -> bool:
-    return value is None or (isinstance(value, _NUMBERS) and not isinstance(value, _FLAGS))
+    return _is_number_type(type(value))
 
 
-def _is_whole(number: Any) -> bool:
-    return isinstance(number, int | np.integer) or float(number).is_integer()
-
-
-def _is_blank(value: Any) -> bool:
-    if isinstance(value, str):
-        return numerals.is_missing(value) or value.strip() in numerals.DASHES
-    return value is None or (isinstance(value, float | np.floating) and value != value)
+def _is_number_type(kind: type) -> bool:
+    return issubclass(kind, (*_NUMBERS, type(None))) and not issubclass(kind, BOOLEANS)

@@ -19,7 +19,8 @@ from birchdb.handle.job import Job
 from birchdb.handle.open_tree import OpenTree
 from birchdb.sources.columns import match_columns
 from birchdb.sources.interface import Batch, Selection
-from birchdb.sources.values import objects, to_keys
+from birchdb.sources.raw import objects
+from birchdb.sources.values import to_keys
 from birchdb.store.rows import Keys
 from birchdb.summaries.kinds import summary_of
 from birchdb.verbs.insert import as_weights

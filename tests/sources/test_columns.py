@@ -3,7 +3,8 @@ import pytest
 
 from birchdb.errors import SourceError
 from birchdb.limits import MAX_COLUMN_NAME_LENGTH, MAX_FEATURES
-from birchdb.sources.columns import choose_columns, is_identifier_name, match_columns
+from birchdb.sources.columns import choose_columns, match_columns
+from birchdb.sources.identifiers import is_identifier_name
 from birchdb.sources.interface import Column
 from birchdb.sources.open import open_source
 

@@ -5,7 +5,6 @@ import json
 from decimal import Decimal
 
 import numpy as np
-import openpyxl
 import pandas as pd
 import polars as pl
 import pyarrow as pa
@@ -14,7 +13,7 @@ import pytest
 from birchdb.errors import SourceError
 from birchdb.sources.interface import Column
 from birchdb.sources.open import as_matrix, open_source
-from tests.sources.reading import kinds, read, read_keys, read_text, saved
+from tests.sources.reading import kinds, read, read_keys, read_text, saved, workbook
 
 
 def records(data):
@@ -28,17 +27,6 @@ def as_parquet(data, folder):
 
 def as_json_lines(data, folder):
     return saved(folder, "".join(json.dumps(r) + "\n" for r in records(data)), "no suffix")
-
-
-def workbook(folder, **sheets):
-    book = openpyxl.Workbook()
-    book.remove(book.active)
-    for title, rows in sheets.items():
-        sheet = book.create_sheet(title)
-        for row in rows:
-            sheet.append(row)
-    book.save(folder / "no suffix")
-    return folder / "no suffix"
 
 
 WITH_LISTS = {
@@ -145,10 +133,24 @@ def test_a_folder_of_parquet_files_is_one_source(tmp_path):
         (tmp_path / f"region={region}").mkdir()
         pl.DataFrame({"v": [value]}).write_parquet(tmp_path / f"region={region}" / "0.parquet")
     saved(tmp_path, "", "_SUCCESS")
-    assert read_text(tmp_path) == (["v", "region"], [["1", "north"], ["2", "south"]])
+    assert read_text(tmp_path, ["v", "region"])[1] == [["1", "north"], ["2", "south"]]
     pl.DataFrame({"w": [3]}).write_parquet(tmp_path / "region=south" / "1.parquet")
     with pytest.raises(SourceError, match="as Parquet"):
         read(tmp_path)
+
+
+def test_partition_columns_are_the_same_alone_and_by_folder(tmp_path):
+    for month in ("9", "10", "__HIVE_DEFAULT_PARTITION__"):
+        folder = tmp_path / "town=S%C3%A3o" / f"month={month}"
+        folder.mkdir(parents=True)
+        pl.DataFrame({"v": [1.5]}).write_parquet(folder / "0.parquet")
+    part = tmp_path / "town=S%C3%A3o" / "month=9" / "0.parquet"
+    for source in (tmp_path, part.parent, part):
+        roles = {column.name: column.role for column in open_source(source).columns()}
+        assert roles == {"v": None, "town": "partition column", "month": "partition column"}
+        assert read(source)[0] == ["v"]
+    assert read(tmp_path, include=["month"])[1] == [[10], [9], [None]]
+    assert read_text(part, ["town", "month"])[1] == [["São", "9"]]
 
 
 def test_json_keys_stay_as_typed(tmp_path):

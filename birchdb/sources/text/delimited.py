@@ -19,11 +19,12 @@ from birchdb.forks import is_polars_usable
 from birchdb.sources.background import map_ahead, read_ahead
 from birchdb.sources.header import Header, find_header
 from birchdb.sources.numerals import NumberStyle
+from birchdb.sources.raw import Raw
 from birchdb.sources.read_options import ReadOptions
+from birchdb.sources.series import FieldsRaw, PolarsRaw
 from birchdb.sources.tabular import BASKET_COLUMN, Chunk, TabularSource, Wanted
 from birchdb.sources.text.fields import Records, find_basket_delimiter, find_delimiter, head_records
 from birchdb.sources.text.file import Lines, TextFile
-from birchdb.sources.values import Raw, objects
 
 BLOCK_BYTES = 4 * 2**20
 _SAMPLE_BYTES = 2**20
@@ -61,7 +62,7 @@ class BasketSource(TabularSource):
                 )
                 baskets = [row for _, row in records if "".join(row).strip()][n_headers:]
                 line, n_headers = records.line, 0
-                yield Chunk(len(baskets), {0: objects(baskets)})
+                yield Chunk(len(baskets), {0: Raw.of(baskets)})
 
 
 class DelimitedSource(TabularSource):
@@ -72,6 +73,7 @@ class DelimitedSource(TabularSource):
         self._has_semicolons = delimiter == ";"
         self._layout = self._find_layout()
         self.is_named = self._layout.is_named
+        self._lacks_header = not self.is_named
 
     @property
     def _names(self) -> Sequence[str]:
@@ -86,7 +88,7 @@ class DelimitedSource(TabularSource):
     @cached_property
     def _header(self) -> bytes:
         """Put before each block, or Polars would judge width and compression by its first row."""
-        return self._delimiter.join(["x"] * len(self._names)).encode() + b"\n"
+        return self._delimiter.join(["field"] * len(self._names)).encode() + b"\n"
 
     def _chunks(self, request: Wanted) -> Iterator[Chunk]:
         return self._blocks(request) if request.is_sample else read_ahead(self._blocks(request))
@@ -206,7 +208,7 @@ class DelimitedSource(TabularSource):
             if "".join(row).strip():
                 rows.append(row if len(row) == width else self._fitted(row, first))
                 row_lines.append(first)
-        columns = {p: objects([row[p].strip() for row in rows]) for p in request.positions}
+        columns = {p: Raw.of([row[p].strip() for row in rows]) for p in request.positions}
         return Chunk(len(rows), columns, row_lines, rows[-1] if rows else ()), records.line
 
     def _fitted(self, row: list[str], line: int) -> list[str]:
@@ -226,48 +228,22 @@ class DelimitedSource(TabularSource):
 def _columns(frame: pl.DataFrame, request: Wanted, worded: set[int]) -> dict[int, Raw]:
     """The requested columns. Adds to `worded` those that held more than plain numbers."""
     series = frame.get_columns()
-    columns = {p: _stripped(series[p]) for p in request.verbatim}
-    for position in request.numbers:
-        if series[position].dtype == pl.Float64:
-            columns[position] = series[position].to_numpy()
-            continue
+    columns: dict[int, Raw] = {
+        p: (FieldsRaw if series[p].dtype == pl.String else PolarsRaw)(series[p])
+        for p in request.positions
+    }
+    for position in set(request.numbers) - worded:
         assert request.style is not None
-        columns[position], is_plain = _numbers(series[position], request.style)
-        if not is_plain:
+        if series[position].dtype == pl.String and len(
+            columns[position].plain_numbers(request.style)[1]
+        ):
             worded.add(position)
     return columns
-
-
-def _stripped(texts: pl.Series) -> Raw:
-    # A Polars expression has a fixed cost, which the short columns of a wide file do not repay.
-    if len(texts) < 1000:
-        return objects([(text or "").strip() for text in texts.to_list()])
-    return texts.str.strip_chars().fill_null("").to_numpy()
 
 
 def _count(block: bytes, character: str) -> int:
     """Several times faster than `bytes.count`."""
     return int(np.count_nonzero(np.frombuffer(block, np.uint8) == ord(character)))
-
-
-def _numbers(texts: pl.Series, style: NumberStyle) -> tuple[Raw, bool]:
-    """The numbers, and whether all were plain. The text itself if some field is no number."""
-    pointed = texts.str.replace(",", ".", literal=True) if style.decimal == "," else texts
-    numbers = pointed.cast(pl.Float64, strict=False)
-    is_odd = numbers.is_null() & texts.is_not_null()
-    if style.mistrusts_points:
-        is_odd |= texts.str.contains(".", literal=True)
-    places = is_odd.arg_true()
-    if places.is_empty():
-        return numbers.to_numpy(), True
-    odd = texts.gather(places).to_list()
-    try:
-        parsed = {text: style.parse(text) for text in set(odd)}
-    except ValueError:
-        return texts.to_numpy(), False
-    values = numbers.to_numpy(writable=True)
-    values[places.to_numpy()] = [parsed[text] for text in odd]
-    return values, False
 
 
 def _is_blank(name: str, dtype: pl.DataType) -> pl.Expr:

@@ -14,6 +14,7 @@ import orjson
 from birchdb.errors import SourceError
 from birchdb.forks import is_polars_usable
 from birchdb.sources.background import map_ahead
+from birchdb.sources.raw import Raw
 from birchdb.sources.read_options import ReadOptions
 from birchdb.sources.tabular import (
     BASKET_COLUMN,
@@ -24,7 +25,6 @@ from birchdb.sources.tabular import (
     too_many_columns,
 )
 from birchdb.sources.text.file import TextFile
-from birchdb.sources.values import objects
 
 _BLOCK_BYTES = 2**20
 
@@ -49,11 +49,11 @@ class JsonLinesSource(TabularSource):
         return list(names)
 
     def _chunks(self, request: Wanted) -> Iterator[Chunk]:
-        is_plain = not request.verbatim and not request.is_sample and is_polars_usable()
+        is_plain = not request.as_typed and not request.is_sample and is_polars_usable()
         blocks = self._blocks(0 if request.is_sample else self._text.start)
         tasks = ((first, block, is_plain) for first, block in blocks)
         for (first, block, _), chunk in map_ahead(
-            lambda task: self._plain_numbers(task[1], request) if task[2] else None,
+            lambda task: self._parse_quickly(task[1], request) if task[2] else None,
             tasks,
             may_pass=lambda task: task[2],
         ):
@@ -66,22 +66,29 @@ class JsonLinesSource(TabularSource):
             for position in request.positions:
                 name = self._names[position]
                 values = [record.get(name) for record in records]
-                if not request.is_sample and position in request.verbatim:
-                    values = _as_written(name, values, lines)
-                columns[position] = objects(values)
+                if position in request.rest and not request.is_sample:
+                    values = _as_written(name, values, lines, position in request.as_typed)
+                columns[position] = Raw.of(values)
             yield Chunk(len(records), columns, numbers)
 
-    def _plain_numbers(self, block: bytes, request: Wanted) -> Chunk | None:
-        """Polars is quicker, and refuses whatever is neither a number nor null."""
+    def _parse_quickly(self, block: bytes, request: Wanted) -> Chunk | None:
+        """Polars is quicker, and refuses as a number whatever is neither that nor null."""
         import polars as pl
 
-        schema = {self._names[position]: pl.Float64 for position in request.numbers}
+        from birchdb.sources.series import PolarsRaw
+
+        schema: dict[str, Any] = {self._names[position]: pl.Float64 for position in request.numbers}
+        schema |= {self._names[position]: pl.String for position in request.rest}
         try:
             frame = pl.read_ndjson(block, schema=schema)
         except pl.exceptions.PolarsError:
             return None
-        columns = zip(request.numbers, frame.get_columns(), strict=True)
-        return Chunk(frame.height, {position: column.to_numpy() for position, column in columns})
+        # As text, a list or a large float has not the spelling that it has below.
+        texts = frame.select(pl.col(pl.String).str.contains(r"^([\[{]|-?\d{15,}0$)").any())
+        if any(column.item() for column in texts):
+            return None
+        columns = zip(request.positions, frame.get_columns(), strict=True)
+        return Chunk(frame.height, {position: PolarsRaw(column) for position, column in columns})
 
     def _blocks(self, start: int) -> Iterator[tuple[int, bytes]]:
         """Each with the number of its first line."""
@@ -130,9 +137,12 @@ class JsonLinesSource(TabularSource):
             ) from None
 
 
-def _as_written(name: str, values: list[Any], lines: list[bytes]) -> list[Any]:
+def _as_written(name: str, values: list[Any], lines: list[bytes], every: bool) -> list[Any]:
     """Numbers as their text: as floats, 1.10 and a 20-digit key would lose digits."""
+    least = 0 if every else 2**63
     return [
-        json.loads(line, parse_float=str, parse_int=str)[name] if type(value) is float else value
+        json.loads(line, parse_float=str, parse_int=str)[name]
+        if type(value) is float and abs(value) >= least
+        else value
         for value, line in zip(values, lines, strict=True)
     ]

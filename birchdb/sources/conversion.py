@@ -1,0 +1,79 @@
+"""From the raw columns of some rows to the batch that a selection asks for."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from birchdb.arrays import Floats
+from birchdb.sources.interface import Batch
+from birchdb.sources.raw import Raw
+from birchdb.sources.values import BadValueError
+
+# Given a column's name and what is wrong in it, the error that says where that is.
+Blame = Callable[[str, BadValueError], Exception]
+
+
+class Step(NamedTuple):
+    """What becomes of one column."""
+
+    name: str
+    convert: Callable[[Raw], Any]
+    width: int = 1
+    is_plain: bool = False  # Numbers with nothing around them, which a reader may parse itself.
+
+    def on(self, raw: Raw, blame: Blame) -> Any:
+        try:
+            return self.convert(raw)
+        except BadValueError as error:
+            raise blame(self.name, error) from None
+
+
+@dataclass(frozen=True)
+class Conversion:
+    keys: list[Step]
+    features: list[Step]
+    weight: list[Step]  # One or none.
+    categories: list[Step]
+    others: list[Step]
+    has_text_features: bool
+
+    @property
+    def steps(self) -> list[Step]:
+        return self.keys + self.features + self.weight + self.categories + self.others
+
+    @property
+    def numeric(self) -> list[Step]:
+        return self.weight if self.has_text_features else self.features + self.weight
+
+    def batch(self, n_rows: int, columns: Sequence[Raw], blame: Blame) -> Batch:
+        """From a column for each of the steps."""
+        start, stop = len(self.keys), len(self.keys) + len(self.features)
+        dtype = object if self.has_text_features else np.float64
+        values = side_by_side(self.features, n_rows, columns[start:stop], blame, dtype)
+        weights = self.weight[0].on(columns[stop], blame) if self.weight else None
+        rest = [*columns[:start], *columns[stop + len(self.weight) :]]
+        return self.around(values, weights, rest, blame)
+
+    def around(
+        self, values: Any, weights: Floats | None, rest: Sequence[Raw], blame: Blame
+    ) -> Batch:
+        """From the features and weights, and the columns of the other steps."""
+        columns = iter(rest)
+        keys = [step.on(next(columns), blame) for step in self.keys]
+        categories = [step.on(next(columns), blame) for step in self.categories]
+        others = side_by_side(self.others, len(values), list(columns), blame, np.uint64)
+        weights = None if weights is None else np.array(weights)
+        return Batch(values, keys, weights, others if self.others else None, categories)
+
+
+def side_by_side(
+    steps: Sequence[Step], n_rows: int, columns: Sequence[Raw], blame: Blame, dtype: type
+) -> Any:
+    matrix: Any = np.empty((n_rows, sum(step.width for step in steps)), dtype)
+    start = 0
+    for step, raw in zip(steps, columns, strict=True):
+        matrix[:, start : start + step.width] = step.on(raw, blame).reshape(n_rows, step.width)
+        start += step.width
+    return matrix

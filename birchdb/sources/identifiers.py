@@ -1,0 +1,75 @@
+"""Numbers that measure nothing: identifiers, row counters, and dates saved as numbers."""
+
+import re
+from collections.abc import Sequence
+from functools import lru_cache
+from itertools import pairwise
+
+from birchdb.limits import MAX_COLUMN_NAME_LENGTH
+
+_WORD = re.compile(r"[A-Z]+s?(?![a-z])|[A-Z]?[^\W\d_A-Z]+|\d+")
+_THINGS = (
+    "account|acct|acc|article|card|case|claim|client|contract|customer|cust|emp|employee|invoice"
+    "|item|loan|member|movie|order|patient|phone|policy|product|receipt|record|ref|row|seq|serial"
+    "|session|stock|store|student|ticket|transaction|txn|user|vendor"
+)
+_IDENTIFIER = re.compile(
+    rf"""(.+\ )?(id|uuid|guid|pk|idx|no|nr|nbr|number|zip|zip\ ?code|post(al)?\ ?code
+        |ssn|sku|ean|upc|isbn|imei|msisdn|barcode|({_THINGS})\ ?(id|num|no|nr|nbr|number|code|key))
+    | id\ .+ | .+\ key | (.+(?<!\ of)\ )?code | (row\ ?)?index | row(\ ?names?)?
+    | ((home|work|cell|mobile|contact|{_THINGS})\ ?)?(phone|telephone|tel|fax|mobile)(\ \d)?
+    | unnamed\ 0(\ \d+)? | index\ level\ \d+ | level\ 0""",
+    re.VERBOSE,
+)
+# What programs call a column without a name, and what people call a count of the rows.
+_COUNTER = re.compile(
+    r"""|\d|(x|v|c|col|column|var|field|unnamed)\ \d+|[in]|num|obs|observation|case|line|entry|item
+    |rec|record|rank|pos|position|seq|sequence|serial|counter|sample|sn|sl|sr|(s|sl|sr)no""",
+    re.VERBOSE,
+)
+_DATE = re.compile(
+    r"""(.+(?<!\ to)\ )?(date|datetime|timestamp|dt|dob|birthdate|birthday)(\ (time|utc|\d+))?
+    | (date|fecha)\ .+ | (order|ship|start|end|due|invoice|hire)date | .*datum | fecha | day
+    | .+ed\ (at|on) | created | updated | modified""",
+    re.VERBOSE,
+)
+_NOT_A_DATE = re.compile(r"\b(days|since|until|before|after|amount|diff|count)\b")
+_FEWEST_COUNTED = 10
+_EARLIEST_SERIAL = 10_000  # 1927.
+
+DATES_AS_NUMBERS = "dates saved as numbers"
+
+
+def is_identifier_name(name: str) -> bool:
+    return _IDENTIFIER.fullmatch(_words(name)) is not None
+
+
+def is_suspect_name(name: str) -> bool:
+    """Whether `reason_against` could find one, so that the values are worth a look."""
+    return _is_counter_name(name) or _is_date_name(name)
+
+
+def reason_against(name: str | None, first: Sequence[float]) -> str | None:
+    """By a column's name, if it has one, and its first numbers."""
+    if (
+        name
+        and _is_date_name(name)
+        and first
+        and sorted(first)[len(first) // 10] >= _EARLIEST_SERIAL
+    ):
+        return DATES_AS_NUMBERS
+    is_counter = len(first) >= _FEWEST_COUNTED and all(b == a + 1 for a, b in pairwise(first))
+    return "counts the rows" if is_counter and (not name or _is_counter_name(name)) else None
+
+
+def _is_counter_name(name: str) -> bool:
+    return name == "X" or _COUNTER.fullmatch(_words(name)) is not None
+
+
+def _is_date_name(name: str) -> bool:
+    return bool(_DATE.fullmatch(_words(name)) and not _NOT_A_DATE.search(_words(name)))
+
+
+@lru_cache(1024)
+def _words(name: str) -> str:
+    return " ".join(_WORD.findall(name[:MAX_COLUMN_NAME_LENGTH])).lower()
