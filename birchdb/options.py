@@ -310,4 +310,7 @@ class Policy(Options):
         _number(), "SHARE", "Recluster once this share of the weight has moved (default 0.05)."
     )
     keep_runs: int | None = _option(_whole(1), "N", "Runs of history to keep (default 100).")
+    max_delete: float | None = _option(
+        _number(1), "SHARE", "The most that a cursor's table may lose, this once (default 0.2)."
+    )
     keep_jobs: int | None = _option(_whole(1), "N", "Job records to keep (default 300).")

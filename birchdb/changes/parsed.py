@@ -27,18 +27,13 @@ def default_batch_size(layout: Layout) -> int:
 class ParsedRows:
     """Of one source, or of its files one after the other."""
 
-    def __init__(self, encoder: Encoder, digested: bool = False) -> None:
+    def __init__(self, encoder: Encoder) -> None:
         self.layout = encoder.layout
         self.n_incomplete = 0
         self._encoder = encoder
         self._spool = RowSpool()
         self._holes = np.zeros(self.layout.width, np.int64)
         self._sums = np.zeros(self.layout.width)
-
-    opening = None
-
-    def clear(self) -> None:
-        vars(self).update(vars(ParsedRows(self._encoder)))
 
     @property
     def n_rows(self) -> int:

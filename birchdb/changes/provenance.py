@@ -7,10 +7,11 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from birchdb.changes.append.merging import carry_records
+from birchdb.changes.cursor.recognition import have_same_rows
 from birchdb.changes.inputs import table_label
 from birchdb.errors import ConflictError, SourceError
 from birchdb.handle.open_tree import Access, Writer
-from birchdb.store import marks
+from birchdb.store import bands, marks
 from birchdb.store.marks import KEYED_ROWS, Mark
 from birchdb.store.records import RecordStore
 from birchdb.store.source_tables import table_name
@@ -61,6 +62,8 @@ class Provenance:
             for other in counted:
                 if places & {other.source, other.path} and not _are_different_files(mark, other):
                     raise self._shared(mark.source)
+                if have_same_rows((self.source, mark), (self.writer, other)):
+                    raise self._shared(mark.source)
 
     def carry_marks(self, positions: list[int]) -> None:
         """`positions` says where each of the new home's features was."""
@@ -72,6 +75,9 @@ class Provenance:
             names[mark.source] = name + f" ({source.record.uid[:8]})" * (name in taken)
             path = self._place(mark) if mark.path or mark.cursor else None
             self._save(replace(mark, source=names[mark.source], path=path))
+            for band in bands.band_numbers(source.tx, source.tree_id, mark.source):
+                hashes = bands.read_band(source.tx, source.tree_id, mark.source, band)
+                bands.save_band(writer.tx, writer.tree_id, names[mark.source], band, hashes)
         for content in marks.all_contents(source.tx, source.tree_id):
             if content.source not in names:
                 continue

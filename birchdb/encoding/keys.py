@@ -1,5 +1,6 @@
 """Keys in the types that a tree keeps them in."""
 
+import math
 import re
 from contextlib import suppress
 from typing import Any
@@ -12,6 +13,13 @@ from birchdb.store.layout import Key
 
 
 def typed_key(key: Key, values: Any, source: str, position: int) -> Any:
+    if key.is_real:
+        exact = [None if each is None else exact_number(str(each)) for each in values.tolist()]
+        if None not in exact:
+            return np.array(exact, object)
+        row = exact.index(None)
+        found = "null" if values[row] is None else f"{values[row]!r}, but this tree's are numbers"
+        raise SourceError(f"{source}, row {position + row + 1:,}: the key {key.name!r} is {found}")
     if values.dtype != object:
         return values if key.is_integer else values.astype(str).astype(object)
     texts = values.tolist()
@@ -28,6 +36,18 @@ def typed_key(key: Key, values: Any, source: str, position: int) -> Any:
         if fault := _key_fault(text, key):
             raise SourceError(f"{source}, row {row:,}: the key {key.name!r} {fault}")
     return values
+
+
+def exact_number(text: str) -> str | None:
+    """One spelling for each number. SQLite may misread the shortest; 17 digits leave it room."""
+    with suppress(ValueError):
+        return str(int(text))
+    with suppress(ValueError):
+        number = float(text)
+        if math.isfinite(number):
+            return str(int(number)) if number.is_integer() else f"{number:.17g}"
+        return None if math.isnan(number) else "-" * (number < 0) + "9e999"
+    return None
 
 
 def _key_fault(text: str | None, key: Key) -> str | None:

@@ -84,8 +84,14 @@ def plan_ingest(
     if kind == "baskets" and len(names) > 1:
         raise SourceError(f"{source.name} has several columns; name the baskets' with --columns")
     selection = Selection(tuple(names), tuple(keys), weight, kind != "numeric")
-    tracks_rows = bool(keys) and not cursor and ingesting.mode != "append"
+    tracks_rows = bool(keys) and not ingesting.only_appends(keys) and ingesting.mode != "append"
     layout = _layout(kind, source, choice, _keys(source, table, selection), tracks_rows, weight)
+    if table and cursor and not keys:
+        (name,) = match_columns([cursor], source)
+        (sql,) = sql_names([name], (*LABEL_FIELDS, "source", "row_number", "probability"))
+        layout = replace(
+            layout, cursor=Key(name, sql, table.is_integer(name), table.key_cast(name))
+        )
     is_plain = layout.has_value_columns and not isinstance(source, ArraySource)
     settings = settings_for(options, layout.width, "standard" if is_plain else "none")
     if settings.scale == "standard" and options.get("scale", "auto") == "auto":
@@ -117,7 +123,7 @@ def _keys(source: Source, table: SourceTable | None, selection: Selection) -> li
     names = selection.keys
     named = list(zip(names, sql_names(names, (*LABEL_FIELDS, "entry_id")), strict=True))
     if table:
-        return [Key(n, f, table.is_integer(n), table.columns[n].key_cast) for n, f in named]
+        return [Key(n, f, table.is_integer(n), table.key_cast(n)) for n, f in named]
     first = next(source.batches(selection), None) if names else None
     return [
         Key(name, sql, first is not None and first.keys[position].dtype != object)

@@ -70,7 +70,7 @@ class LabelStore:
         is_outlier: "Flags",
         probabilities: "Floats | None" = None,
     ) -> None:
-        """`keys` are the row numbers on a keyless tree. A skipped row has the cluster -1."""
+        """Keyless rows have as `keys` their numbers, then any cursor. Cluster -1 is skipped."""
         import numpy as np
 
         from birchdb.store.db import bulk
@@ -83,7 +83,8 @@ class LabelStore:
         }
         self._save(replace(staged, counts=dict(Counter(staged.counts) + Counter(added))))
         table = tree_tables.labels_table(self._tree_id, self._layout)
-        identity = dict(zip(self._layout.key_columns or ["row_number"], keys, strict=True))
+        identity = dict(zip(self._layout.key_columns or ["row_number"], keys, strict=False))
+        carried = {"cursor": keys[-1]} if len(keys) > len(identity) else {}
         # SQLite's cost is in the values bound, so a few outliers are cheaper to flag afterwards.
         flags_later = dialect(self._tx).pays_by_value and is_outlier.sum() < len(is_outlier) / 100
         flags = 0 if flags_later else is_outlier
@@ -91,9 +92,9 @@ class LabelStore:
         if probabilities is not None:
             answer["probability"] = probabilities
         skipped = cluster_ids < 0
-        parts: list[Any] = [(identity | answer, slice(None))]
+        parts: list[Any] = [(identity | carried | answer, slice(None))]
         if skipped.any():
-            parts = [(identity | answer, ~skipped), (identity, skipped)]
+            parts = [(identity | carried | answer, ~skipped), (identity | carried, skipped)]
         elif flags_later and probabilities is None and _is_counting(keys):
             done = self._add_counting(generation, int(keys[0][0]), cluster_ids, distances)
             parts = [(identity | answer, slice(done, None))]
@@ -102,7 +103,7 @@ class LabelStore:
             bulk.insert_chunks(self._tx, table, in_slices({"generation": generation, **chosen}))
         if flags_later and is_outlier.any():
             condition, parameters = among(
-                self._tx, list(identity), [key[is_outlier] for key in keys]
+                self._tx, list(identity), [key[is_outlier] for key in identity.values()]
             )
             flag = f"UPDATE {self._name} SET is_outlier = 1 WHERE generation = ? AND {condition}"
             self._tx.sql(flag, [generation, *parameters])
@@ -112,8 +113,10 @@ class LabelStore:
     ) -> int:
         """Whole statements' worth of rows, whose keys SQLite works out. Returns how many."""
         size = _COUNTED_ROWS
-        rows = (f"({generation},?1+{i},?{2 + i},?{2 + size + i},0,NULL)" for i in range(size))
-        statement = f"INSERT OR FAIL INTO {self._name} VALUES {','.join(rows)}"
+        rows = (f"({generation},?1+{i},?{2 + i},?{2 + size + i},0)" for i in range(size))
+        key = (self._layout.key_columns or ["row_number"])[0]
+        names = f"generation, {key}, cluster_id, distance, is_outlier"
+        statement = f"INSERT OR FAIL INTO {self._name} ({names}) VALUES {','.join(rows)}"
         count = len(cluster_ids) // size * size
         for start in range(0, count, size):
             ids, lengths = cluster_ids[start : start + size], distances[start : start + size]

@@ -13,6 +13,8 @@ from birchdb.limits import MAX_NARROW_FEATURES
 LABEL_FIELDS = ("cluster_id", "distance", "is_outlier", "run_id")
 # PostgreSQL cuts a name at 63 bytes; this leaves room for a number and the longest suffix.
 _STEM_BYTES = 48
+# The cast of a key that SQLite holds as real numbers. It is kept as text with all its digits.
+REAL_KEY = "double precision"
 
 
 def sql_name(name: str) -> str:
@@ -44,6 +46,10 @@ class Key:
     is_integer: bool
     cast: str | None = None  # The PostgreSQL type, such as uuid, that views show the text as.
 
+    @property
+    def is_real(self) -> bool:
+        return self.cast == REAL_KEY
+
 
 @dataclass(frozen=True)
 class Feature:
@@ -72,10 +78,12 @@ class Layout:
     tracks_rows: bool
     weight: str | None
     features: list[Feature] = field(default_factory=list)  # None where all are plain numbers.
+    cursor: Key | None = None  # What labels carry where rows have no key.
 
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> Self:
         stored = {**stored, "features": [Feature(**each) for each in stored.get("features", ())]}
+        stored["cursor"] = Key(**stored["cursor"]) if stored.get("cursor") else None
         return cls(**{**stored, "keys": [Key(**key) for key in stored["keys"]]})
 
     @property

@@ -43,11 +43,18 @@ class SourceTable:
     def is_integer(self, name: str) -> bool:
         return self.columns[name].kind == "integer" and self.columns[name].type_name != "text"
 
-    def key(self, name: str) -> str:
-        return f"s.{quote(name)}" if self.is_integer(name) else self.text(name)
+    def key(self, name: str, *, rounded: bool = False) -> str:
+        if self.is_integer(name):
+            return f"s.{quote(name)}"
+        return (self._table.rounded_key if rounded else self._table.key)(self.columns[name])
+
+    def key_cast(self, name: str) -> str | None:
+        """The type that views show a key as, so that labels join the table."""
+        return self._table.key_cast(self.columns[name])
 
     def is_unique(self, names: Sequence[str]) -> bool:
-        return bool(self.primary_key) and set(self.primary_key) <= set(names)
+        is_declared = bool(self.primary_key) and set(self.primary_key) <= set(names)
+        return is_declared and not self._table.is_inherited()
 
     def count(self, condition: Condition = _EVERY_ROW) -> int:
         where = "" if condition is _EVERY_ROW else f"WHERE {condition[0]}"
@@ -89,16 +96,57 @@ class SourceTable:
         return self.tx.stream(query, rows=rows)
 
     def read_along(
-        self, cursor: str, condition: Condition, fields: Sequence[str], rows: int
+        self,
+        cursor: str,
+        condition: Condition,
+        fields: Sequence[str],
+        rows: int,
+        *,
+        descending: bool = False,
     ) -> Iterator[list[tuple[Any, ...]]]:
-        """In the cursor's order, with its value as the last field."""
-        column = f"s.{quote(cursor)}"
-        query = f"""SELECT {", ".join(fields)}, {column} FROM {self._relation} s
-            WHERE {condition[0]} ORDER BY {column}"""
+        """In the cursor's order. Past the most fields of one query, several read side by side."""
+        rest = f"FROM {self._relation} s WHERE {condition[0]} ORDER BY s.{quote(cursor)}"
+        rest += " DESC" * descending
+        count = len(fields) // (self._table.most_fields - 1) + 1
+        parts = [
+            fields[len(fields) * i // count : len(fields) * (i + 1) // count] for i in range(count)
+        ]
+        streams = [
+            self.tx.stream(f"SELECT {', '.join(part)} {rest}", condition[1], rows) for part in parts
+        ]
+        if count == 1:
+            return streams[0]
+        chunks = zip(*streams, strict=True)
+        return ([sum(row, ()) for row in zip(*chunk, strict=True)] for chunk in chunks)
+
+    def read_where(
+        self, condition: Condition, fields: Sequence[str], rows: int
+    ) -> Iterator[list[tuple[Any, ...]]]:
+        query = f"SELECT {', '.join(fields)} FROM {self._relation} s WHERE {condition[0]}"
         return self.tx.stream(query, condition[1], rows)
 
-    def beyond(self, name: str, value: Any) -> Condition:
-        return self._compare(name, ">", value)
+    def has_any(self, *conditions: Condition) -> bool:
+        where = " AND ".join(sql for sql, _ in conditions)
+        parameters = [value for _, values in conditions for value in values]
+        query = f"SELECT 1 FROM {self._relation} s WHERE {where} LIMIT 1"
+        return bool(self.tx.scalar(query, parameters))
+
+    def cursor(self, name: str) -> str:
+        """The SQL for a cursor's value, in a form that `between` takes back unchanged."""
+        return self._table.cursor(self.columns[name])
+
+    def rank(self, name: str) -> str:
+        """The SQL for a number that is the same for values that the database takes as equal."""
+        return f"rank() OVER (ORDER BY s.{quote(name)})"
+
+    def beyond(self, name: str, value: Any, operator: str = ">") -> Condition:
+        return self._compare(name, operator, value)
+
+    def null(self, name: str) -> Condition:
+        return f"s.{quote(name)} IS NULL", []
+
+    def not_null(self, name: str) -> Condition:
+        return f"s.{quote(name)} IS NOT NULL", []
 
     def between(self, name: str, low: Any, high: Any, operator: str = "<") -> Condition:
         above, below = self._compare(name, ">=", low), self._compare(name, operator, high)
@@ -112,19 +160,18 @@ class SourceTable:
             yield " OR ".join(f"{column} BETWEEN {int(a)} AND {int(b)}" for a, b in spans), []
 
     def any_value(self, name: str) -> Any:
-        return self.tx.scalar(f"SELECT s.{quote(name)} FROM {self._relation} s LIMIT 1")
+        where = self.not_null(name)[0]
+        return self.tx.scalar(
+            f"SELECT {self.cursor(name)} FROM {self._relation} s WHERE {where} LIMIT 1"
+        )
 
     def prefer_indexes(self) -> None:
         """Until it has statistics on a table, PostgreSQL would scan all of it for a few rows."""
         dialect(self.tx).avoid("seqscan")
 
-    def has_null(self, name: str) -> bool:
-        query = f"SELECT 1 FROM {self._relation} s WHERE s.{quote(name)} IS NULL LIMIT 1"
-        return bool(self.tx.scalar(query))
-
     def _compare(self, name: str, operator: str, value: Any) -> Condition:
         """None is no bound."""
         if value is None:
             return _EVERY_ROW
-        placeholder, bound = self._table.bound(self.columns[name], value)
-        return f"s.{quote(name)} {operator} {placeholder}", [bound]
+        condition, bound = self._table.compare(self.columns[name], operator, value)
+        return condition, [bound]

@@ -3,13 +3,20 @@
 from contextlib import ExitStack, nullcontext
 
 from birchdb import clock
-from birchdb.changes.tracked import Tracked
-from birchdb.errors import InvalidValueError
+from birchdb.changes.tracked import Tracked, tracking
+from birchdb.errors import InvalidValueError, NotFoundError, SourceError, StorageError
 from birchdb.handle.each_tree import for_each_tree
 from birchdb.handle.job import Job
 from birchdb.handle.open_tree import Access, OpenTree
 from birchdb.labels.renew import label_and_publish
-from birchdb.options import ClusterOptions, Policy
+from birchdb.options import (
+    ClusterOptions,
+    ColumnOptions,
+    IngestOptions,
+    Policy,
+    ReadingOptions,
+    WorkerOptions,
+)
 from birchdb.results import Maintained
 from birchdb.runs.audit import faults_in
 from birchdb.runs.clustering import draft_run
@@ -46,13 +53,14 @@ def maintain_all(store: Store, cache_mb: float, policy: Policy, dry_run: bool) -
 def _logged_upkeep(tree: OpenTree, policy: Policy, dry_run: bool) -> Maintained:
     report = Maintained(tree.record.name, dry_run=dry_run)
     with Job(tree, "maintain", logged=not dry_run) as job:
-        _upkeep(tree, policy.given(), report)
+        _upkeep(tree, job, policy.given(), report)
         job.message = "; ".join(report.faults[:3] or report.actions) or None
         job.has_failed = not report.ok
     return report
 
 
-def _upkeep(tree: OpenTree, given: dict[str, float], report: Maintained) -> None:
+def _upkeep(tree: OpenTree, job: Job, given: dict[str, float], report: Maintained) -> None:
+    max_delete = given.pop("max_delete", None)  # It overrides a guard, so it is not stored.
     with tree.reading() as access:
         if given.get("half_life"):
             _require_ageable(access)
@@ -62,6 +70,7 @@ def _upkeep(tree: OpenTree, given: dict[str, float], report: Maintained) -> None
     _store_policy(tree, given, report)
     if tree.record.layout is None:
         return
+    _read_whole_table(tree, job, max_delete, report)
     _tend(tree, report)
     with nullcontext() if report.dry_run else tree.exclusive(Duty.PUBLISH):
         policy = DEFAULT_POLICY | tree.refresh().policy | given
@@ -95,6 +104,28 @@ def _store_policy(tree: OpenTree, given: dict[str, float], report: Maintained) -
             with writer.summary(ageing_step=0):  # The time so far passed at the old rate.
                 writer.amend(aged_at=clock.now().timestamp())
         writer.amend(policy={**writer.record.policy, **given})
+
+
+def _read_whole_table(
+    tree: OpenTree, job: Job, max_delete: float | None, report: Maintained
+) -> None:
+    """A cursor shows neither deleted rows, nor changes that did not move it."""
+    if not (tree.record.shape.tracks_rows and tree.record.source.get("cursor")):
+        return
+    options = IngestOptions(max_delete=max_delete)
+    try:
+        with tracking(tree, None, ReadingOptions(), WorkerOptions()) as rows:
+            found = rows.ingest(job, ColumnOptions(), options, {}, report.dry_run)
+    except (SourceError, StorageError, NotFoundError) as error:
+        report.faults.append(str(error))
+        return
+    counts = {"delete": found.deleted, "add": found.added, "update": found.updated}
+    counts["keep"] = found.absent
+    report.actions += [
+        f"{verb} {count:,} rows {'that are not in' if verb == 'keep' else 'of'} {found.source}"
+        for verb, count in counts.items()
+        if count
+    ]
 
 
 def _tend(tree: OpenTree, report: Maintained) -> None:

@@ -130,8 +130,12 @@ def test_a_migrated_database_has_the_tables_and_views_of_a_new_one(old_url, tmp_
             shaping = {option: value for option, value in options.items() if option != "method"}
             new.ingest(name, file and tmp_path / file, **shaping)
     query(old_url, "DROP VIEW customer_segments")
-    assert table_shapes(old_url) == table_shapes(new_url)
-    assert view_columns(old_url) == view_columns(new_url)
+    tables, views = table_shapes(new_url), view_columns(new_url)
+    # Only a new tree's labels carry its cursor.
+    del tables["birchdb_labels_6"][0]["cursor"]
+    views["timed_labels"].remove("taken")
+    assert table_shapes(old_url) == tables
+    assert view_columns(old_url) == views
 
 
 def test_a_cron_line_migrates_and_says_so_once(old_url, trial, cli):

@@ -12,6 +12,7 @@ from birchdb.changes.change import Change
 from birchdb.changes.inputs import Input
 from birchdb.changes.keyed import comparison
 from birchdb.changes.keyed.key_order import by_key_range
+from birchdb.changes.keyed.real_keys import respell_real_keys
 from birchdb.changes.load import Load
 from birchdb.changes.parsed import ParsedRows, default_batch_size, read_whole
 from birchdb.changes.spool import Spool
@@ -35,7 +36,8 @@ class KeyedTracker:
     found: Input | None
 
     def changes(self, load: Load) -> Iterator[Change]:
-        return _Sync(load, self.cleanup).changes()
+        respell_real_keys(load)
+        return Sync(load, self.cleanup).changes()
 
     def since(self, position_of: PositionOf, work: Work) -> Iterator[Span]:
         if self.found:
@@ -76,7 +78,7 @@ class KeyedTracker:
         return batch[wanted]
 
 
-class _Sync:
+class Sync:
     """One comparison of a source with the stored rows."""
 
     def __init__(self, load: Load, cleanup: ExitStack) -> None:
@@ -89,15 +91,22 @@ class _Sync:
                 self._stamp = rows_stamp(access.tx, access.tree_id)
         self._was_empty = not self._stamp
 
+    @property
+    def batch_size(self) -> int:
+        load = self._load
+        return load.options.batch_size or min(default_batch_size(load.plan.layout), 100_000)
+
+    def is_alone(self, writer: Writer) -> bool:
+        return rows_stamp(writer.tx, writer.tree_id) == self._stamp
+
     def changes(self) -> Iterator[Change]:
         load = self._load
         rows, differs = self._read()
         load.n_due = rows.n_rows if differs is None else int(differs.sum())
         for keys in self._absent:
-            yield Change(self._move, removed=[Batch(np.empty((len(keys[0]), 0)), keys)])
-        size = load.options.batch_size or min(default_batch_size(load.plan.layout), 100_000)
-        for number, batch in enumerate(by_key_range(rows, differs, size)):
-            yield Change(partial(self._move, expected=0 if number else load.n_due), [batch])
+            yield Change(self.move, removed=[Batch(np.empty((len(keys[0]), 0)), keys)])
+        for number, batch in enumerate(by_key_range(rows, differs, self.batch_size)):
+            yield Change(partial(self.move, expected=0 if number else load.n_due), [batch])
         yield Change(self._finish)
 
     def _read(self) -> tuple[ParsedRows, Flags | None]:
@@ -149,6 +158,7 @@ class _Sync:
             load.input.store is load.tree.store
             and load.tree.record.layout is not None
             and layout.has_value_columns
+            and not any(key.is_real for key in layout.keys)
             and [key.is_integer for key in layout.keys]
             == list(map(table.is_integer, selection.keys))
             and all(table.columns[name].kind != "text" for name in selection.features)
@@ -179,7 +189,7 @@ class _Sync:
         if load.report.mode != "snapshot":
             load.report.absent = absent
             return
-        limit = 0.2 if load.options.max_delete is None else load.options.max_delete
+        limit = delete_limit(load)
         if absent and absent > limit * (stored := rows.count()):
             raise SourceError(
                 f"{load.input.name} has {source_rows:,} rows, and lacks {absent:,} of the "
@@ -188,9 +198,9 @@ class _Sync:
             )
 
     @contextmanager
-    def _move(self, writer: Writer, expected: int = 0) -> Iterator[bool]:
+    def move(self, writer: Writer, expected: int = 0) -> Iterator[bool]:
         """Keep up with the stamp for as long as no other job changes the rows."""
-        is_alone = rows_stamp(writer.tx, writer.tree_id) == self._stamp
+        is_alone = self.is_alone(writer)
         writer.rows.expect(expected)
         yield is_alone and self._was_empty
         self._stamp = rows_stamp(writer.tx, writer.tree_id) if is_alone else -1
@@ -205,6 +215,10 @@ class _Sync:
             load.report.absent or load.report.missing
         ):
             save_stamp(tx, tree_id, self._stamp, load.input.file_print[1])
+
+
+def delete_limit(load: Load) -> float:
+    return 0.2 if load.options.max_delete is None else load.options.max_delete
 
 
 def _keys_where(rows: RowStore, flags: Flags) -> Iterator[Keys]:

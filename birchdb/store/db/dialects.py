@@ -26,6 +26,7 @@ class Postgres:
     vector_item = "{column}[{ordinal}]"
     json_as_vector = "CAST(translate({column}::text, '[]', '{{}}') AS float8[])"
     key_as_type = "CAST({key} AS {kind})"
+    real_key = "CAST({key} AS float8)"
     key_as_text = '{key} COLLATE "default"'
 
     def __init__(self, tx: Transaction) -> None:
@@ -93,6 +94,7 @@ class SQLite:
     json_item = vector_item = "json_extract({column}, '$[{position}]')"
     json_as_vector = "{column}"
     key_as_type = key_as_text = "{key}"
+    real_key = "CAST({key} AS NUMERIC)"
 
     def __init__(self, tx: Transaction) -> None:
         self._tx = tx

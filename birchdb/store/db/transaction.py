@@ -20,10 +20,10 @@ def quote(identifier: str) -> str:
 
 @lru_cache(maxsize=512)
 def _numbered(statement: str) -> str:
-    """Turn each ? outside quotes into PostgreSQL's $1, $2, ..."""
+    """Turn each ? outside quotes and users' SQL into PostgreSQL's $1, $2, ..."""
     numbers = itertools.count(1)
     return re.sub(
-        r""""[^"]*"|'[^']*'|\?""",
+        r"""(?s)/\*verbatim\*/.*?/\*end verbatim\*/|"[^"]*"|'[^']*'|\?""",
         lambda match: f"${next(numbers)}" if match[0] == "?" else match[0],
         statement,
     )

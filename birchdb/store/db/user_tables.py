@@ -6,7 +6,9 @@ from dataclasses import dataclass
 from typing import Any, Literal, Self
 
 from birchdb.errors import SourceError
+from birchdb.limits import MAX_FEATURES
 from birchdb.store.db.transaction import Transaction, quote
+from birchdb.store.layout import REAL_KEY
 
 Kind = Literal["integer", "number", "vector", "text", "empty", "other"]
 _SAMPLE_ROWS = 1000
@@ -15,7 +17,7 @@ _POSTGRES_KINDS: dict[str, Kind] = {
     **dict.fromkeys(("int2", "int4", "int8"), "integer"),
     **dict.fromkeys(("float4", "float8", "numeric"), "number"),
     **dict.fromkeys(("_int2", "_int4", "_int8", "_float4", "_float8", "_numeric"), "vector"),
-    **dict.fromkeys(("vector", "halfvec"), "vector"),
+    **dict.fromkeys(("vector", "halfvec", "sparsevec"), "vector"),
     **dict.fromkeys(("text", "varchar", "bpchar", "citext"), "text"),
 }
 _POSTGRES_SETTINGS = ", ".join(
@@ -32,7 +34,15 @@ _POSTGRES_SETTINGS = ", ".join(
     }.items()
 )
 # Types that a key is shown as, so that labels join the source without a cast.
-_KEY_CASTS = ("uuid", "date", "timestamp", "timestamptz", "numeric", "float8", "bool", "bytea")
+_KEY_CASTS = (
+    *("uuid", "date", "time", "timestamp", "timestamptz", "interval"),
+    *("numeric", "float4", "float8", "bool", "bytea", "pg_lsn"),
+)
+# Cursors of these types come as Python's values. Others come in the database's own spelling.
+_PLAIN_CURSORS = (
+    *("int2", "int4", "int8", "float4", "float8", "numeric", "bool", "oid", "uuid", "inet"),
+    *("text", "varchar", "bpchar", "name", "date", "time", "timetz", "timestamp", "timestamptz"),
+)
 
 
 class Query(str):
@@ -56,10 +66,6 @@ class TableColumn:
     type_name: str
     width: int = 1
     role: str | None = None
-
-    @property
-    def key_cast(self) -> str | None:
-        return self.type_name if self.type_name in _KEY_CASTS else None
 
 
 class _Table:
@@ -90,6 +96,7 @@ class _Table:
 
 class PostgresTable(_Table):
     stored_order = ""
+    most_fields = 1664
     _FIND = """SELECT coalesce(short, long), s.nspname::text, c.relname::text
         FROM pg_class c JOIN pg_namespace s ON s.oid = c.relnamespace,
             LATERAL (SELECT s.nspname || '.' || c.relname AS long,
@@ -98,7 +105,7 @@ class PostgresTable(_Table):
         ORDER BY ? IN (coalesce(short, long), long) DESC"""
 
     def _open_query(self, query: str) -> str:
-        relation = f"({query}\n)"
+        relation = f"(/*verbatim*/{query}\n/*end verbatim*/)"
         self.tx.sql("SET TRANSACTION READ ONLY")
         self._described = self.tx.sql(f"SELECT * FROM {relation} s LIMIT 0").description
         return relation
@@ -127,7 +134,13 @@ class PostgresTable(_Table):
         columns = []
         for column, type_name, constraint in self._declared():
             kind, width = _POSTGRES_KINDS.get(type_name, "other"), 1
-            if kind == "vector":
+            if type_name == "sparsevec":
+                width = self.tx.scalar(
+                    f"""SELECT split_part({quote(column)}::text, '/', 2)::int FROM {self.relation} s
+                    WHERE {quote(column)} IS NOT NULL LIMIT 1"""
+                )
+                kind = "other" if (width or 0) > MAX_FEATURES else kind
+            elif kind == "vector":
                 width = self.tx.scalar(
                     f"""SELECT cardinality({quote(column)}::real[]) FROM {self.relation} s
                     WHERE cardinality({quote(column)}::real[]) > 0 LIMIT 1"""
@@ -142,7 +155,14 @@ class PostgresTable(_Table):
         value = f"s.{quote(column.name)}"
         if column.kind == "text":
             return value
-        if column.type_name in ("vector", "halfvec"):
+        if column.type_name == "sparsevec":
+            if column.kind == "other":
+                raise SourceError(
+                    f"column {column.name!r} has {column.width:,} dimensions; "
+                    f"the limit on features is {MAX_FEATURES:,}"
+                )
+            value += f"::{self._home('sparsevec')}.vector"
+        if column.type_name in ("vector", "halfvec", "sparsevec"):
             value += "::real[]"
         if column.type_name == "bool":
             value += "::int"
@@ -157,8 +177,37 @@ class PostgresTable(_Table):
         is_array = column.type_name[0] == "_"
         return f"s.{quote(column.name)}::text[]" if is_array else self.text(column)
 
-    def bound(self, column: TableColumn, value: Any) -> tuple[str, Any]:
-        return f"?::{quote(column.type_name)}", str(value)
+    key = rounded_key = text
+
+    def key_cast(self, column: TableColumn) -> str | None:
+        return column.type_name if column.type_name in _KEY_CASTS else None
+
+    def is_inherited(self) -> bool:
+        """A primary key does not hold across the tables that inherit from this one."""
+        query = """SELECT 1 FROM pg_inherits i JOIN pg_class c ON c.oid = i.inhparent
+            WHERE c.oid = ?::text::regclass AND c.relkind = 'r' LIMIT 1"""
+        return bool(self.tx.scalar(query, [self.relation]))
+
+    def cursor(self, column: TableColumn) -> str:
+        cast = "::numeric" if column.type_name == "money" else "::text"
+        return f"s.{quote(column.name)}" + cast * (column.type_name not in _PLAIN_CURSORS)
+
+    def compare(self, column: TableColumn, operator: str, value: Any) -> tuple[str, Any]:
+        """The server gives the value the column's type.
+
+        Off the search path, a bare operator would compare citext as text, unlike ORDER BY.
+        """
+        if column.type_name not in _PLAIN_CURSORS and (home := self._home(column.type_name)):
+            operator = f"OPERATOR({home}.{operator})"
+        place = "?::numeric::money" if column.type_name == "money" else "?"
+        return f"s.{quote(column.name)} {operator} {place}", str(value)
+
+    def _home(self, type_name: str) -> Any:
+        """The schema of a type's own operators, if it has any."""
+        query = """SELECT o.oprnamespace::regnamespace::text FROM pg_operator o
+            JOIN pg_type t ON t.oid = o.oprleft AND t.oid = o.oprright
+            WHERE o.oprname = '<' AND t.typname = ?"""
+        return self.tx.scalar(query, [type_name])
 
     def can_pack(self) -> bool:
         return True
@@ -166,6 +215,7 @@ class PostgresTable(_Table):
 
 class SQLiteTable(_Table):
     stored_order = "NOT INDEXED"
+    most_fields = 2000
     _FIND = """SELECT name, 'main', name FROM sqlite_master
         WHERE type IN ('table', 'view') AND name = ? COLLATE NOCASE ORDER BY name = ? DESC"""
 
@@ -214,8 +264,32 @@ class SQLiteTable(_Table):
 
     items = text
 
-    def bound(self, column: TableColumn, value: Any) -> tuple[str, Any]:
-        return "?", value
+    def key(self, column: TableColumn) -> str:
+        """A real number comes as it is, since SQLite's text for it may lack digits."""
+        return self._unless_real(column, f"s.{quote(column.name)}")
+
+    def rounded_key(self, column: TableColumn) -> str:
+        """As format 0001 spelled it."""
+        return self._unless_real(column, f"printf('%!.15g', s.{quote(column.name)})")
+
+    def _unless_real(self, column: TableColumn, real: str) -> str:
+        choice = f"CASE typeof(s.{quote(column.name)}) WHEN 'real' THEN {real}"
+        return f"{choice} ELSE {self.text(column)} END COLLATE BINARY"
+
+    def key_cast(self, column: TableColumn) -> str | None:
+        query = f"""SELECT max(kind = 'real') AND min(kind NOT IN ('text', 'blob')) FROM (
+            SELECT typeof(s.{quote(column.name)}) AS kind FROM {self.relation} s
+            LIMIT {_SAMPLE_ROWS})"""
+        return REAL_KEY if column.kind != "integer" and self.tx.scalar(query) else None
+
+    def is_inherited(self) -> bool:
+        return False
+
+    def cursor(self, column: TableColumn) -> str:
+        return f"s.{quote(column.name)}"
+
+    def compare(self, column: TableColumn, operator: str, value: Any) -> tuple[str, Any]:
+        return f"s.{quote(column.name)} {operator} ?", value
 
     def can_pack(self) -> bool:
         """Text among the numbers ends a packed read, and a view may resume in another order."""

@@ -97,6 +97,10 @@ marks = _tree_table(
     Column("opening", Text),
 )
 
+bands = _tree_table(
+    "birchdb_bands", {"source": Text, "band": Integer}, _required("hashes", LargeBinary)
+)
+
 contents = _tree_table(
     "birchdb_contents",
     {"source": Text, "edition": Integer},
@@ -255,6 +259,7 @@ LEDGER_TABLES = (ledgers, sources, places, records, record_index)
 TREE_TABLES = (
     *LEDGER_TABLES,
     marks,
+    bands,
     contents,
     samples,
     generations,

@@ -16,21 +16,20 @@ from sqlalchemy import (
 
 from birchdb.store.db.dialects import dialect
 from birchdb.store.db.transaction import Transaction, quote
-from birchdb.store.layout import Layout
+from birchdb.store.layout import Key, Layout
 
 # Keys are only ever compared for equality, which is quickest byte by byte.
 _KEY_TEXT = Text().with_variant(Text(collation="C"), "postgresql")
 _KEY_INTEGER = BigInteger().with_variant(Integer, "sqlite")  # Only this type can be the rowid.
 
 
+def _type_of(key: Key) -> Any:
+    return _KEY_INTEGER if key.is_integer else _KEY_TEXT
+
+
 def key_columns(layout: Layout) -> list[Column[Any]]:
     return [
-        Column(
-            name,
-            _KEY_INTEGER if key.is_integer else _KEY_TEXT,
-            primary_key=True,
-            autoincrement=False,
-        )
+        Column(name, _type_of(key), primary_key=True, autoincrement=False)
         for name, key in zip(layout.key_columns, layout.keys, strict=True)
     ]
 
@@ -51,6 +50,7 @@ def labels_table(tree_id: int, layout: Layout) -> Table:
         Column("distance", Double),
         Column("is_outlier", Boolean),
         Column("probability", Double),
+        *([Column("cursor", _type_of(layout.cursor))] if layout.cursor else []),
         sqlite_with_rowid=False,
     )
 

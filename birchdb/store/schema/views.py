@@ -5,7 +5,7 @@ import logging
 from birchdb.errors import ConflictError
 from birchdb.store.db.dialects import dialect
 from birchdb.store.db.transaction import Transaction, quote
-from birchdb.store.layout import Layout
+from birchdb.store.layout import Key, Layout
 
 SUFFIXES = ("clusters", "entries", "labels", "history", "lineage", "runs", "rows")
 
@@ -65,7 +65,7 @@ class _Queries:
                 weighted_diameter, silhouette, options FROM birchdb_runs WHERE {tree}""",
             "entries": self._entries(),
             "labels": f"""SELECT {self._key_fields("l") or "g.source, l.row_number"},
-                l.cluster_id, l.distance, l.is_outlier, g.run_id,
+                l.cluster_id, l.distance, l.is_outlier, g.run_id,{self._carried_cursor()}
                 l.probability AS {self._layout.probability_field}
                 FROM birchdb_generations g CROSS JOIN birchdb_labels_{self._tree_id} l
                 WHERE g.{tree} AND g.is_visible AND l.generation = g.generation""",
@@ -81,15 +81,21 @@ class _Queries:
         return queries
 
     def _key_fields(self, alias: str) -> str:
-        fields = []
-        for column, key in zip(self._layout.key_columns, self._layout.keys, strict=True):
-            value = f"{alias}.{column}"
-            if key.cast:
-                value = self._sql.key_as_type.format(key=value, kind=key.cast)
-            elif not key.is_integer:
-                value = self._sql.key_as_text.format(key=value)
-            fields.append(f"{value} AS {quote(key.field)}")
-        return ", ".join(fields)
+        keys = zip(self._layout.key_columns, self._layout.keys, strict=True)
+        return ", ".join(self._key_field(f"{alias}.{column}", key) for column, key in keys)
+
+    def _carried_cursor(self) -> str:
+        cursor = self._layout.cursor
+        return f" {self._key_field('l.cursor', cursor)}," if cursor else ""
+
+    def _key_field(self, value: str, key: Key) -> str:
+        if key.is_real:
+            value = self._sql.real_key.format(key=value)
+        elif key.cast:
+            value = self._sql.key_as_type.format(key=value, kind=key.cast)
+        elif not key.is_integer:
+            value = self._sql.key_as_text.format(key=value)
+        return f"{value} AS {quote(key.field)}"
 
     def _from_json(self, column: str, position: int, kind: str) -> str:
         return self._sql.json_item.format(column=column, position=position, kind=kind)
