@@ -18,8 +18,12 @@ class JoinedSource:
     def is_named(self) -> bool:
         return self.first.is_named
 
-    def columns(self) -> list[Column]:
-        return self.first.columns()
+    @property
+    def names(self) -> list[str]:
+        return self.first.names
+
+    def columns(self, names: Sequence[str] | None = None) -> list[Column]:
+        return self.first.columns(names)
 
     def batches(self, selection: Selection) -> Iterator[Batch]:
         for opened in self.openers:
@@ -31,7 +35,7 @@ def _spelled_for(source: Source, selection: Selection) -> Selection:
     changes = {
         name: tuple(match_columns(value, source))
         for name, value in vars(selection).items()
-        if isinstance(value, tuple) and name != "na"
+        if isinstance(value, tuple)
     }
     weight = selection.weight and match_columns([selection.weight], source)[0]
     return replace(selection, weight=weight, **changes)  # type: ignore[arg-type]

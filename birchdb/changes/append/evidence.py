@@ -1,6 +1,4 @@
 """Whether records that two sources share are the same rows, or are equal by chance.
-# mypy: ignore-errors
-# ruff: noqa
 
 Dice rolls and coarse readings repeat, so an equal record proves nothing there. Agreement counts
 only as far as chance would hardly bring it about.
@@ -30,7 +28,7 @@ def chance_of_rows(batch: Batch) -> tuple[float, float]:
     rows = batch[:: len(batch) // _SAMPLE_ROWS + 1]
     columns = rows.values.T[:: rows.values.shape[1] // _SAMPLE_COLUMNS + 1]
     values = math.prod(map(_chance_of_column, columns))
-    others = ()
+    others = () if rows.others is None else rows.others.T[:_SAMPLE_COLUMNS]
     return values * math.prod(map(repeat_rate, others)), values
 
 

@@ -150,7 +150,9 @@ class Match:
         if not (is_equal and part.place):
             return is_equal
         if not (self.as_new or part.found.is_one_of_many):
-            raise self._refusal(f"has the same few rows as {_called(source)}, which may be chance")
+            raise self._refusal(
+                f"has the same few rows as {self._called(source)}, which may be chance"
+            )
         return False
 
     @cached_property
@@ -221,8 +223,8 @@ class Match:
             or evidence.agrees_in_place(theirs, ours.keys, chance, tries)
         ):
             raise self._refusal(
-                f"has much in common with {_called(source)}, but its records repeat too often to "
-                "tell which rows are counted"
+                f"shares records with {self._called(source)}, but they repeat too often to tell "
+                "which rows are counted"
             )
         return _NO_PAIRS
 
@@ -289,8 +291,13 @@ class Match:
 
     def _changed(self, source: Counted, rows: Ints) -> SourceError:
         more = f" and {len(rows) - 1:,} more" * (len(rows) > 1)
-        was = "since it was counted" if source == self.namesake else f"from {_called(source)}"
-        return self._refusal(f"has other values in row {self.known + rows.min() + 1:,}{more} {was}")
+        first = self.known + rows.min() + 1
+        return self._refusal(f"has other values in row {first:,}{more} than {self._called(source)}")
+
+    def _called(self, source: Counted) -> str:
+        return (
+            "its earlier state" if source == self.namesake else source.name or "an earlier source"
+        )
 
     def _refusal(self, what: str) -> SourceError:
         key = f"--key {self.part.printer.identifier or 'COLUMN'}"
@@ -325,7 +332,3 @@ def _keys(prints: Prints, is_whole: bool) -> Hashes:
 
 def _is_unique(hashes: Hashes) -> bool:
     return len(distinct(hashes)) == len(hashes)
-
-
-def _called(source: Counted) -> str:
-    return source.name or "an earlier source"

@@ -1,6 +1,4 @@
 """One file, table, frame or partition of a source, as this job has read it."""
-# mypy: ignore-errors
-# ruff: noqa
 
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, closing
@@ -102,7 +100,7 @@ class Parser:
         def batches() -> Iterator[Batch]:
             for batch in filter(len, source.batches(printer.selection)):
                 prints = printer(batch)
-                yield batch
+                yield replace(batch, others=None)
                 self._prints.append(Batch(prints.view(np.float64)))  # Once the rows are accepted.
 
         self.rows.read(batches(), source.name, first_row)

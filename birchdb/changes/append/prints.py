@@ -1,5 +1,3 @@
-# mypy: ignore-errors
-# ruff: noqa
 """A row without a key is its whole record, and these hashes stand for it.
 
 They are stored, so they never change. Neither the order of the columns nor the format matters.
@@ -48,7 +46,7 @@ class Printer:
 
     @classmethod
     def of(cls, layout: Layout, source: Source, selection: Selection) -> Self:
-        names = Counter(column.name for column in source.columns())
+        names = Counter(source.names)
         others = tuple(
             name
             for name, count in names.items()
@@ -56,27 +54,28 @@ class Printer:
             if not _ROW_COUNTER.fullmatch(_folded(name))
         )
         signature = xxhash.xxh3_64_hexdigest(repr(sorted(map(_folded, others))).encode())
-        return cls(selection, signature, layout.feature_names)
+        return cls(replace(selection, others=others), signature, layout.feature_names)
 
     def chance(self, is_whole: bool) -> float:
         return (self.chances or (0, 0))[not is_whole]
 
     def __call__(self, batch: Batch) -> Prints:
-        prints, names = np.zeros((len(batch), 3), np.uint64), ()
+        prints, names = np.zeros((len(batch), 3), np.uint64), self.selection.others
         if self.chances is None:
             self.chances = chance_of_rows(batch)
             self.identifier = self._find_identifier(batch)
         prints[:, VALUES] = _of_values(batch.values, self._features)
-        if False and names:
+        if batch.others is not None and names:
             prints[:, OTHERS] = mixed(np.einsum("ij,j", batch.others, _factors(names)))
             if self.identifier and len(names) > 1:
                 prints[:, IDENTIFIER] = batch.others[:, names.index(self.identifier)]
         return prints
 
     def _find_identifier(self, batch: Batch) -> str | None:
-        name: str
-        for position, name in enumerate(()):
-            if name in self.selection.keys or is_identifier_name(name):
+        for position, name in enumerate(self.selection.others):
+            if batch.others is not None and (
+                name in self.selection.keys or is_identifier_name(name)
+            ):
                 some = batch.others[:10_000, position]
                 if len(np.unique(some)) == len(some):
                     return name
