@@ -42,7 +42,7 @@ class TableSource(TabularSource):
         date_order: str | None = None,
     ) -> None:
         self.table = SourceTable(tx, name, address)
-        super().__init__(ReadOptions(na=na, date_order=date_order), f"table {self.table.name}")
+        super().__init__(ReadOptions(na=na, date_order=date_order), self.table.label)
         self._baskets = baskets  # In whichever column the user names.
         self._described = list(self.table.columns.values())
         self._column_names = list(self.table.columns)

@@ -192,6 +192,15 @@ def test_a_table_whose_export_was_loaded_is_refused(db, url, tmp_path):
     assert db.ingest("t", table="e").added == 20
 
 
+def test_an_export_of_a_followed_table_is_refused(db, url, tmp_path):
+    make_table(url, "e", ROWS[:100], "id integer")
+    db.ingest("t", table="e", cursor="id")
+    with pytest.raises(SourceError, match="same rows as table e"):
+        db.ingest("t", write_csv(tmp_path / "export.csv", ROWS[60:20:-1]))
+    assert db.ingest("t", write_csv(tmp_path / "other.csv", ROWS[100:200])).added == 100
+    assert db.ingest("t", tmp_path / "export.csv", as_new=True).added == 40
+
+
 def test_missing_values_add_up_over_the_nights(db, url):
     make_table(url, "e", ROWS[:80])
     db.run("t", table="e", cursor="id", k=2)

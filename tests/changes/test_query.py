@@ -48,6 +48,13 @@ def test_anything_but_one_select_is_refused(db, url, sql):
     assert (db.trees(), scalar(url, "SELECT count(*) FROM e")) == ([], 120)
 
 
+def test_a_question_mark_is_no_parameter(postgres_url):
+    make_table(postgres_url, "e", ROWS)
+    sql = """SELECT * FROM e -- it's all\n WHERE '{"x": 1}'::jsonb ? 'x'"""
+    with birchdb.connect(postgres_url) as db:
+        assert [db.ingest("t", query=sql, cursor="id").added for _ in range(2)] == [120, 0]
+
+
 def test_a_function_in_a_query_cannot_write(postgres_url):
     query(postgres_url, "CREATE SEQUENCE s")
     with birchdb.connect(postgres_url) as db:

@@ -10,6 +10,7 @@ import orjson
 
 from birchdb.changes.append.counting import Step, count, name_of
 from birchdb.changes.append.editions import Editions
+from birchdb.changes.append.followed import followed_samples, require_unfollowed
 from birchdb.changes.append.ledger import PIECE_ROWS, Ledger, joined
 from birchdb.changes.append.matching import LONG, Match
 from birchdb.changes.append.parts import LocalPart, Part
@@ -67,6 +68,7 @@ class AppendTracker:
     ) -> Iterator[Match]:
         """Each is made once the one before it is entered in the ledger."""
         total, is_coarse, is_first = 0, False, True
+        samples = followed_samples(self.tree)
         while part := next(parts, None):
             if not part.n_rows or editions.enter(ledger, part, as_new=as_new):
                 continue
@@ -75,6 +77,8 @@ class AppendTracker:
             if as_new and match.continued and match.continued.n_forgotten:
                 match.share_edition()
             match.find_shared()
+            if not (as_new or match.continued):
+                require_unfollowed(part, samples)
             if (
                 is_first
                 and ledger.head.wholes

@@ -24,6 +24,7 @@ from birchdb.store.layout import Key
 from birchdb.store.source_tables import Condition
 
 NO_ROWS: Hashes = np.empty((0, 2), np.uint64)
+_SAMPLE_ROWS = 1000
 
 
 @dataclass(frozen=True)
@@ -59,6 +60,7 @@ class Reader:
         if self._others == source.fields(selection):
             self._others = []
         self._n_read = 0
+        self.sample: Hashes = np.array(state.sample, np.uint64)
 
     def _is_ours(self, key: Key) -> bool:
         is_alike = key.is_integer == self.table.is_integer(self.column)
@@ -93,7 +95,15 @@ class Reader:
             if (keys := integer_keys(digested)) is not None:
                 highest = int(keys.max())
                 self.top_key = highest if self.top_key is None else max(self.top_key, highest)
+            self._take_sample(batch)
             yield Piece(batch, self._hashes(digested, cursors), cursors, ranks)
+
+    def _take_sample(self, batch: Batch) -> None:
+        """The lowest hashes, which does not depend on the order in which rows are read."""
+        hashes = hashes_of([batch.values])
+        if len(self.sample) >= _SAMPLE_ROWS:
+            hashes = hashes[hashes < self.sample[_SAMPLE_ROWS - 1]]
+        self.sample = np.union1d(self.sample, hashes)[:_SAMPLE_ROWS]
 
     def _hashes(self, batch: Batch, cursors: list[Any]) -> Hashes:
         if self.kind == "integer":

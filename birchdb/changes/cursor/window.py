@@ -22,7 +22,7 @@ from birchdb.changes.cursor.gaps import Gaps
 from birchdb.changes.cursor.pairing import Pairing
 from birchdb.changes.cursor.reader import NO_ROWS, Piece, Reader
 from birchdb.changes.cursor.state import CursorState, magnitude, packed, reach, storable, unpacked
-from birchdb.changes.digests import Hashes
+from birchdb.changes.digests import Hashes, hashes_of
 from birchdb.changes.spool import Spool
 from birchdb.errors import SourceError
 
@@ -50,6 +50,7 @@ class Follower:
         self._lost = NO_ROWS
         self._lost_before: Ints = np.empty(0, np.int64)  # The row of the window that follows each.
         self._kept = 0
+        self._newest = NO_ROWS[:, 0]  # A short export is likely to have these rows.
         self.is_unfamiliar = False  # The table has none of the window's rows that it last had.
         self.n_kept = self.n_changed = self.n_holes = 0
         self.places_there = NO_ROWS[:, 0]  # Of the counted rows that the window still has.
@@ -98,6 +99,7 @@ class Follower:
             ],
             exact_keys=reader.exact_keys,
             top_key=reader.top_key,
+            sample=np.union1d(reader.sample, self._newest).tolist(),
             gaps=packed(np.diff(self._gaps.ranges.ravel(), prepend=0)),
         )
         return self.bands.over(state) if self.bands else state
@@ -106,6 +108,7 @@ class Follower:
         self._cursors += piece.cursors
         self._ranks += piece.ranks
         self._hashes.append(piece.hashes)
+        self._newest = hashes_of([piece.batch.values[-20:]])
 
     def _in_old_window(self) -> Found:
         state, counted = self._state, self.counted
