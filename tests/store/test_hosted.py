@@ -169,6 +169,22 @@ def test_a_readers_own_schema_does_not_hide_the_trees(postgres_url, new_role):
         assert len(set(db.tree(TREE).predict(blobs(60, 1)))) == 3
 
 
+@pytest.mark.parametrize("source", [("--table", "seen"), ("--query", "SELECT * FROM points")])
+def test_a_source_that_row_security_filters_is_reported(postgres_url, new_role, source):
+    role, url = new_role()
+    fill_table(postgres_url, blobs(90, 1))
+    query(
+        postgres_url,
+        "ALTER TABLE points ENABLE ROW LEVEL SECURITY",
+        "CREATE POLICY few ON points USING (id <= 60)",
+        f"GRANT SELECT ON points TO {role}",
+    )
+    query(url, "CREATE VIEW seen AS SELECT * FROM points")
+    result = command("run", url, TREE, *source, "--key", "id", "-k", 3, "--quiet")
+    assert (result.code, result.err.count("row security")) == (0, 1), result
+    assert scalar(url, f"SELECT count(*) FROM {TREE}_labels") == 60
+
+
 def test_a_pgvector_column_is_a_vector_of_features(postgres_server_url, postgres_url):
     if not query(postgres_url, "SELECT 1 FROM pg_available_extensions WHERE name = 'vector'"):
         pytest.skip("this server has no pgvector")

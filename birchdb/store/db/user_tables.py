@@ -7,6 +7,7 @@ from typing import Any, Literal, Self
 
 from birchdb.errors import SourceError
 from birchdb.limits import MAX_FEATURES
+from birchdb.store.db.grants import report_row_security
 from birchdb.store.db.transaction import Transaction, quote
 from birchdb.store.layout import REAL_KEY
 
@@ -20,19 +21,6 @@ _POSTGRES_KINDS: dict[str, Kind] = {
     **dict.fromkeys(("vector", "halfvec", "sparsevec"), "vector"),
     **dict.fromkeys(("text", "varchar", "bpchar", "citext"), "text"),
 }
-_POSTGRES_SETTINGS = ", ".join(
-    f"set_config('{name}', '{value}', true)"
-    for name, value in {
-        # Keys are compared as text, so their spelling must not follow the session's settings.
-        "TimeZone": "UTC",
-        "DateStyle": "ISO",
-        "extra_float_digits": 1,
-        "bytea_output": "hex",
-        "synchronize_seqscans": "off",  # Rows without a key are known by their order.
-        "cursor_tuple_fraction": 1,
-        "jit": "off",
-    }.items()
-)
 # Types that a key is shown as, so that labels join the source without a cast.
 _KEY_CASTS = (
     *("uuid", "date", "time", "timestamp", "timestamptz", "interval"),
@@ -130,7 +118,7 @@ class PostgresTable(_Table):
         ).fetchall()
 
     def columns(self) -> list[TableColumn]:
-        self.tx.sql(f"SELECT {_POSTGRES_SETTINGS}")
+        report_row_security(self.tx, self.relation, "the query" if self.is_query else self.name)
         columns = []
         for column, type_name, constraint in self._declared():
             kind, width = _POSTGRES_KINDS.get(type_name, "other"), 1
