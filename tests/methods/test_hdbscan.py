@@ -8,10 +8,14 @@ from sklearn.metrics import adjusted_rand_score
 import birchdb
 from birchdb.errors import InvalidValueError
 from birchdb.methods.density.reach import core_distances
+from birchdb.methods.interface import Entries
 from birchdb.methods.shared.districts import nearest_of_many
 from birchdb.methods.shared.nearest import nearest
+from birchdb.tree.engine import CFTree
+from birchdb.tree.settings import TreeSettings
 from tests.api.data import save_csv
-from tests.methods.cases import points, run
+from tests.methods.blobs import around
+from tests.methods.cases import points, predict, run
 from tests.sql import query
 
 
@@ -105,3 +109,26 @@ def test_districts_find_the_same_prototypes_as_a_full_search(width):
     frame = np.zeros(width), np.full(width, 0.5)
     ours, full = (search(rows, prototypes, *frame) for search in (nearest_of_many, nearest))
     assert np.array_equal(ours, full, equal_nan=True)
+
+
+def test_in_many_dimensions_few_prototypes_find_the_groups_and_the_noise():
+    random = np.random.default_rng(0)
+    rows, truth = around(6 * np.eye(12)[:5], 30_000, random)
+    noise = random.uniform(-15, 15, (300, 12))
+    tree = CFTree(TreeSettings(12, 2000))
+    tree.insert(np.vstack([rows, noise]))
+    cfs = tree.entries()[1]
+    clustering = run("hdbscan", Entries(cfs.n, cfs.mean, cfs.ssd.sum(axis=1)))
+    assert len(clustering.model.prototypes) < 500
+    labels, flagged = predict(clustering, rows)
+    assert adjusted_rand_score(truth, np.where(flagged, -1, labels)) > 0.995
+    assert predict(clustering, noise)[1].mean() > 0.98
+    assert np.array_equal(predict(clustering, cfs.mean)[1], clustering.is_outlier)
+
+
+def test_a_distance_links_merged_entries_as_it_would_their_rows(db):
+    random = np.random.default_rng(0)
+    truth = np.arange(40_000) % 2
+    rows = random.random((40_000, 2)) + np.outer(truth, [1.3, 0])
+    db.run("t", rows, scale="none", max_entries=500, method="hdbscan", distance_threshold=0.07)
+    assert adjusted_rand_score(truth, db.tree("t").predict(rows)) == 1

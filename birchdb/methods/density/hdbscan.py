@@ -11,7 +11,8 @@ import numpy as np
 from birchdb.arrays import Floats, Ints
 from birchdb.errors import InvalidValueError
 from birchdb.limits import MAX_CLUSTERS
-from birchdb.methods.density.reach import core_distances, dimensions
+from birchdb.methods.density.reach import core_distances, dimensions, spreads_in_a_plane
+from birchdb.methods.density.thinning import thinned
 from birchdb.methods.hierarchy.cuts import labels_at, linkage_matrix
 from birchdb.methods.hierarchy.spanning import spanning_edges
 from birchdb.methods.interface import Clustering, Entries, Prototypes, Request
@@ -21,22 +22,26 @@ from birchdb.methods.shared.shapes import clustering_by_entries
 from birchdb.methods.shared.sizes import row_weight
 
 _USUAL_ROWS = 10
-_USUAL_SHARE = 0.005
+_SIZE_SHARE, _SAMPLES_SHARE = 0.005, 0.0005
+_MERGED_ROWS = 4  # In a mean entry.
+_FEW_DIMENSIONS = 4
 _ROUNDING = 1e-9
 _NOISE = -1
 
 
 def cluster(entries: Entries, request: Request) -> Clustering:
-    least = request.options.get("min_size") or _usual_size(entries)
-    cores = core_distances(entries, request.options["min_samples"] or least)
-    # Half the width, along any line, of an even spread of rows.
-    extents = np.sqrt(3 * entries.ssd / entries.n / dimensions(entries))
-    linkage = linkage_matrix(*spanning_edges(entries.mean, cores, extents))
-    least *= 1 - _ROUNDING
+    size, samples = request.options.get("min_size"), request.options["min_samples"]
+    least = (size or _usual_weight(entries, _SIZE_SHARE)) * (1 - _ROUNDING)
+    cores = core_distances(entries, samples or size or _usual_weight(entries, _SAMPLES_SHARE))
+    linkage = linkage_matrix(*spanning_edges(entries.mean, cores))
     if (distance := request.distance_threshold) is None:
         labels = _most_stable(linkage, entries.n, cores, least)
     else:
-        labels = _linked_within(distance, linkage, entries.n * (cores <= distance), least)
+        # The rows of two entries come nearer to each other than their centres do.
+        extent = np.average(np.sqrt(2 * spreads_in_a_plane(entries)), weights=entries.n)
+        reach = distance * (1 + _ROUNDING) + 2 * extent
+        labels = labels_at(linkage, 1 + int((linkage[:, 2] > reach).sum()))
+        labels = _heavy_enough(np.where(cores <= distance, labels, _NOISE), entries.n, least)
     noise = labels == _NOISE
     if noise.all():
         logging.getLogger("birchdb").info("hdbscan found no two dense groups, so all is one")
@@ -46,27 +51,28 @@ def cluster(entries: Entries, request: Request) -> Clustering:
         raise InvalidValueError(f"hdbscan found over {MAX_CLUSTERS:,} clusters; raise min_size")
     labels[noise] = labels[~noise][nearest(entries.mean[noise], entries.mean[~noise])[0]]
     clustering = clustering_by_entries(entries, labels, cores, noise)
-    if distance is None:
-        return clustering
-    limits = np.where(noise, -1, distance + np.sqrt(3 * entries.ssd / entries.n))
-    return replace(clustering, model=Prototypes(entries.mean, labels, limits))
+    if distance is not None:
+        limits = np.where(noise, -1, distance + np.sqrt(2 * entries.ssd / entries.n))
+        return replace(clustering, model=Prototypes(entries.mean, labels, limits))
+    is_merged = entries.n.sum() > _MERGED_ROWS * row_weight(entries) * len(entries)
+    if is_merged and dimensions(entries) > _FEW_DIMENSIONS:
+        return thinned(entries, clustering, cores)
+    return clustering
 
 
-def _usual_size(entries: Entries) -> float:
+def _usual_weight(entries: Entries, share: float) -> float:
     total, row = entries.n.sum(), row_weight(entries)
-    return float(max(min(_USUAL_ROWS * row, total / 10), _USUAL_SHARE * total))
+    return float(max(min(_USUAL_ROWS * row, total / 10), share * total))
 
 
-def _linked_within(distance: float, linkage: Floats, weights: Floats, least: float) -> Ints:
-    """DBSCAN's clusters of core rows."""
-    labels = labels_at(linkage, 1 + int((linkage[:, 2] > distance * (1 + _ROUNDING)).sum()))
-    is_cluster = np.bincount(labels, weights) >= least
+def _heavy_enough(labels: Ints, weights: Floats, least: float) -> Ints:
+    is_cluster = (np.bincount(labels + 1, weights)[labels + 1] >= least) & (labels != _NOISE)
     if not is_cluster.any():
         raise InvalidValueError(
-            f"no group of {least:,.6g} rows is dense at distance_threshold {distance:g}; "
+            f"no group of {least:,.6g} rows is dense at that distance_threshold; "
             "raise that, or lower min_size"
         )
-    return np.where(is_cluster[labels], labels, _NOISE)
+    return np.where(is_cluster, labels, _NOISE)
 
 
 def _most_stable(linkage: Floats, weights: Floats, cores: Floats, least: float) -> Ints:

@@ -19,16 +19,21 @@ def dimensions(entries: Entries) -> int:
     return max(int((entries.mean != entries.mean[0]).any(axis=0).sum()), 1)
 
 
+def spreads_in_a_plane(entries: Entries) -> Floats:
+    """Squared. In many dimensions the whole spread would drown the gaps between clusters."""
+    return entries.ssd / entries.n * min(2 / dimensions(entries), 1)
+
+
 def core_distances(entries: Entries, weight: float) -> Floats:
     """The radius that holds `weight` around a row of each entry, that row included.
 
-    Two entries are as far apart as the root mean square distance between their rows. Of the last
-    entry only a part is needed, which lies that much nearer, unless its rows are all equal.
+    The spread of two entries adds to the distance between them. Of the last entry only a part is
+    needed, which lies that much nearer, unless its rows are all equal.
     """
     count = len(entries)
     weight = min(weight, entries.n.sum()) * (1 - _ROUNDING)
     points, columns = kernel_input(entries.mean, float), as_columns(entries.mean)
-    weights, spreads = kernel_input(entries.n, float), entries.ssd / entries.n
+    weights, spreads = kernel_input(entries.n, float), spreads_in_a_plane(entries)
     last, found = np.empty(count, np.int64), np.empty((2, count))
 
     def work(start: int, stop: int) -> None:

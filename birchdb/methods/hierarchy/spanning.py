@@ -19,22 +19,19 @@ _LEAF_SIZE = 24
 _TIE_BREAK = 1e-9  # Many edges are as long as one core. The nearest end wins, in any order.
 
 
-def spanning_edges(
-    mean: Floats, cores: Floats | None = None, extents: Floats | None = None
-) -> tuple[Ints, Floats]:
+def spanning_edges(mean: Floats, cores: Floats | None = None) -> tuple[Ints, Floats]:
     """The ends and the length of each edge, shortest first.
 
-    For mutual reachability, an edge is shortened by its ends' extents, but not below their cores.
+    With `cores` it is mutual reachability: no edge is shorter than the core of either end.
     """
     count, width = mean.shape
     pairs, squared = np.empty((count - 1, 2), np.int64), np.empty(count - 1)
     if cores is None and width <= MAX_KD_TREE_FEATURES and count > 500 * width**2:
         _span_with_tree(np.array(mean, np.float64, order="C"), pairs, squared)
     else:
-        slots, values = np.zeros((2, count), np.int64), np.full((4, count), np.inf)
-        if cores is not None:
-            values[2], values[3] = cores**2, extents
-        _prim(as_columns(mean), np.empty(width), slots, values, cores is not None, pairs, squared)
+        slots, values = np.zeros((2, count), np.int64), np.full((2, count), np.inf)
+        floors = np.empty(0) if cores is None else cores**2
+        _prim(as_columns(mean), np.empty(width), slots, values, floors, pairs, squared)
     order = np.argsort(squared)
     if (np.diff(squared[order]) == 0).any():  # The quicker sort orders ties by processor type.
         order = np.argsort(squared, kind="stable")
@@ -47,13 +44,12 @@ def _prim(
     point: Floats,
     slots: Ints,
     values: Floats,
-    by_reach: bool,
+    floors: Floats,
     pairs: Ints,
     squared: Floats,
 ) -> None:
     """Entries not yet in the tree fill the first slots."""
     name, source, least, row = slots[0], slots[1], values[0], values[1]
-    cores, extents = values[2], values[3]
     for i in range(len(name)):
         name[i] = i
     newest = 0
@@ -63,12 +59,12 @@ def _prim(
         read_column(columns, newest, point)
         copy_column(columns, left, newest)
         name[newest], source[newest], least[newest] = name[left], source[left], least[left]
-        core, extent = cores[newest], extents[newest]
-        cores[newest], extents[newest] = cores[left], extents[left]
         squared_distances(columns, point, 0, left, row)
-        for j in range(uint64(left if by_reach else 0)):
-            gap, floor = row[j] - (extent + extents[j]) ** 2, core if core > cores[j] else cores[j]
-            row[j] = (gap if gap > floor else floor) + _TIE_BREAK * row[j]
+        if len(floors):
+            own, floors[newest] = floors[newest], floors[left]
+            for j in range(uint64(left)):
+                floor = own if own > floors[j] else floors[j]
+                row[j] = (row[j] if row[j] > floor else floor) + _TIE_BREAK * row[j]
         for j in range(uint64(left)):
             if row[j] < least[j]:
                 least[j], source[j] = row[j], joined

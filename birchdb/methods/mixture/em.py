@@ -133,9 +133,9 @@ def expected(sample: Sample, components: Components) -> Fit:
 def spreads(sample: Sample, components: Components) -> Floats:
     """What each entry's own spread adds to its rows' squared distance from each component."""
     variances = components.covariances
-    return (
-        1 / (variances.diagonal(0, 1, 2) if components.is_full else variances)
-    ) @ sample.variance.T
+    variances = variances.diagonal(0, 1, 2) if components.is_full else variances
+    # Not a matrix product, whose threads would go on spinning beside ours.
+    return np.einsum("kj,ij->ki", 1 / variances, sample.variance)
 
 
 def settled(sample: Sample, components: Components, steps: int, tolerance: float) -> Fit:

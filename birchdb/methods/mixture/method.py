@@ -27,6 +27,7 @@ _MOST_MERGING = 2**28  # Multiplications to price every pair of components.
 _ROUGH, _FINE = 3e-3, 1e-4  # Gains in the mean log-likelihood that end the iteration.
 _CLEAR_GAIN = 0.02  # What a fresh solution must gain to replace the last run's.
 _FLOOR = 1e-5  # Of a column's variance within clusters.
+_CERTAIN = 0.999
 _SPARE = 8
 _PATIENCE = 4
 
@@ -70,7 +71,7 @@ class _Search:
         floor[floor == 0] = floor.max() or 1
         self.unit = math.sqrt(floor.mean() / _FLOOR)
         if any(self.forms()):
-            usual = (offsets.T * shares) @ offsets + np.diag(shares @ variance)
+            usual = np.einsum("ij,ik->jk", offsets * shares[:, None], offsets) + np.diag(shares @ variance)
         row_share = min(row_weight(entries) / entries.n.sum(), 1 / len(entries))
         variance, usual, floor = (each / self.unit**2 for each in (variance, usual, floor))
         self.sample = Sample(shares, mean / self.unit, variance, row_share, usual, floor)
@@ -94,8 +95,12 @@ class _Search:
         return fit.likelihood - fit.components.n_parameters * math.log(count) / (2 * count)
 
     def best(self, is_full: bool) -> tuple[Fit, dict[int, float]]:
-        fits = {self.k: [self._from_labels(self.labels, is_full)]}
-        for fit in self._descent(is_full):
+        first = self._from_labels(self.labels, is_full)
+        # Components that share no rows cut through no group, so there is nothing to mend.
+        certainty = (self.sample.shares * first.belonging.max(axis=0)).sum()
+        is_clean = self.request.k is not None and certainty > _CERTAIN
+        fits = {self.k: [first]}
+        for fit in [] if is_clean else self._descent(is_full):
             fits.setdefault(fit.components.k, []).append(fit)
         best = {k: max(each, key=self.score) for k, each in sorted(fits.items())}
         scores = {k: self.score(fit) for k, fit in best.items()}
