@@ -101,6 +101,27 @@ def predict(call: Call, tree: str, source: Source) -> None:
     TREE,
     SOURCE,
     Option(
+        "--top",
+        type=click.IntRange(min=0),
+        metavar="N",
+        help="How many (default 100); 0 gives all.",
+    ),
+    ReadingOptions,
+    WorkerOptions,
+)
+def outliers(call: Call, tree: str, source: Source, top: int | None) -> None:
+    """Print the oddest rows, and what makes each odd, as CSV or with --json as JSON Lines."""
+    from birchdb.cli.label_output import print_labels
+
+    found = call.db.tree(tree).outliers(source, top=100 if top is None else top, **call.options)
+    print_labels([found], as_json=call.as_json)
+
+
+@verb(
+    app,
+    TREE,
+    SOURCE,
+    Option(
         "--keys", metavar="A,B", multiple=True, help="Keys to forget; a composite key needs a file."
     ),
     ReadingOptions,

@@ -1,4 +1,4 @@
-"""Labels on standard output."""
+"""Labels, or the oddest rows, on standard output."""
 
 import sys
 from collections.abc import Iterable
@@ -30,7 +30,7 @@ def print_labels(parts: Iterable[dict[str, Any]], *, as_json: bool) -> None:
             )
             if sys.stdout.isatty():
                 frame = frame.with_columns(text.map_elements(escaped, return_dtype=pl.String))
-        frame = frame.with_columns(pl.col("is_outlier").cast(pl.Int8))
+        frame = frame.cast({pl.Boolean: pl.Int8})
         sys.stdout.write(frame.write_csv(include_header=position == 0))
 
 
@@ -44,7 +44,7 @@ def _frame(part: dict[str, Any]) -> pl.DataFrame:
             values = pl.Series(values.tolist(), dtype=pl.String)
         columns[name] = values
     is_labelled = pl.col("cluster_id") >= 0
-    answers = ("cluster_id", "distance", "is_outlier")
+    answers = [name for name in ("cluster_id", "distance", "is_outlier") if name in part]
     return pl.DataFrame(columns, nan_to_null=True).with_columns(
         pl.when(is_labelled).then(pl.col(name)) for name in answers
     )

@@ -14,6 +14,7 @@ from birchdb.changes.dask.workers import Workers
 from birchdb.changes.inputs import Input, require
 from birchdb.changes.parsed import ParsedRows, numbered
 from birchdb.changes.tracked import tracking
+from birchdb.changes.tracker import Work
 from birchdb.compiled.threads import map_ranges
 from birchdb.encoding.encoder import Encoder
 from birchdb.encoding.plan import has_columns, is_bare_matrix, selection_for
@@ -75,16 +76,23 @@ class Predictor:
     def columns(
         self, source: Any, options: dict[str, Any], *, keys: bool
     ) -> Iterator[dict[str, Any]]:
-        """The columns of TREE_labels, in at least one part.
+        """The columns of TREE_labels."""
+        run_id, model = self.model()
+        work = partial(_columns, model, self.tree.record.shape, run_id)
+        yield from self.visit(source, options, work, keys=keys)
+
+    def visit(
+        self, source: Any, options: dict[str, Any], work: Work, *, keys: bool
+    ) -> Iterator[dict[str, Any]]:
+        """The columns that `work` makes of a source's rows, in at least one part.
 
         With keys, which is for printing, the whole source is checked before the first part.
         """
         with tracking(
             self.tree, source, *split_options(options, ReadingOptions, WorkerOptions)
         ) as rows:
-            found, (run_id, model) = require(rows.found, self.tree), self.model()
+            found = require(rows.found, self.tree)
             record, encoder = self.tree.record, Encoder.stored(self.tree.record, found.name)
-            work = partial(_columns, model, record.shape, run_id)
             parts: Iterable[tuple[str, Any]]
             if rows.scheduler or found.is_collection:
                 workers = Workers(found, rows.scheduler, rows.cleanup)
@@ -126,16 +134,23 @@ class Predictor:
                 yield from parsed.batches() if parsed.n_rows else [encoder.no_rows()]
 
 
-def _columns(
-    model: Model, layout: Layout, run_id: int, batches: Iterable[Batch]
-) -> Iterator[dict[str, Any]]:
+def identified(
+    layout: Layout, batches: Iterable[Batch]
+) -> Iterator[tuple[Batch, dict[str, Any], list[str]]]:
+    """Each batch with keys or row numbers, its `source` column if any, and its keys' names."""
     position = 0
     for batch in batches:
         names = [key.field for key in layout.keys if batch.keys]
         source = {} if names else {"source": None}  # The caller knows its name.
-        (batch,) = numbered([batch], position)
+        yield next(numbered([batch], position)), source, names or ["row_number"]
         position += len(batch)
+
+
+def _columns(
+    model: Model, layout: Layout, run_id: int, batches: Iterable[Batch]
+) -> Iterator[dict[str, Any]]:
+    for batch, source, names in identified(layout, batches):
         *labels, chances = label_batch(model, layout, batch)
         chances = np.full(len(batch), np.nan) if chances is None else chances
-        fields = [*(names or ["row_number"]), *LABEL_FIELDS, layout.probability_field]
+        fields = [*names, *LABEL_FIELDS, layout.probability_field]
         yield source | dict(zip(fields, [*batch.keys, *labels, run_id, chances], strict=True))
