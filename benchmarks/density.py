@@ -87,7 +87,7 @@ def penguins(file: str) -> None:
     frame = pl.read_csv(file, null_values="NA")
     measures = frame.select("species", pl.selectors.matches("_mm$|_g$")).drop_nulls()
     points, truth = measures.drop("species").to_numpy().astype(float), measures["species"]
-    with NewTrees(None) as trees:
+    with NewTrees(None, scale="standard") as trees:
         ours = labels_of(trees, points, method="gmm", k=3)
     theirs = GaussianMixture(3, random_state=0).fit_predict(points / points.std(axis=0))
     for name, labels in (("birchdb", ours), ("GaussianMixture", theirs)):

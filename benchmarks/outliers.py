@@ -6,21 +6,23 @@ FOLDER holds NAME.csv.gz files with a header and a last column `label`, which is
 """
 
 import argparse
+import tempfile
 import time
 from pathlib import Path
 
 import numpy as np
+import polars as pl
 from sklearn.ensemble import IsolationForest
 from sklearn.metrics import average_precision_score, roc_auc_score
 
-from benchmarks.harness import NewTrees
+import birchdb
 
 
-def oddness(points: np.ndarray) -> np.ndarray:
-    with NewTrees(None) as trees:
-        trees.current.insert(points)
-        trees.current.cluster()
-        found = trees.current.outliers(points, top=0)
+def oddness(rows: np.ndarray) -> np.ndarray:
+    points = pl.DataFrame(rows)  # With names, it gets the defaults of a file or a table.
+    with tempfile.TemporaryDirectory() as folder, birchdb.connect(Path(folder, "a.db")) as db:
+        db.run("t", points)
+        found = db.tree("t").outliers(points, top=0)
     return found["score"][np.argsort(found["row_number"])]
 
 

@@ -15,7 +15,6 @@ from sklearn.metrics import adjusted_rand_score
 
 from birchdb.methods.interface import Entries, Request
 from birchdb.methods.registry import METHOD_NAMES, find_method
-from birchdb.methods.shared.nearest import nearest
 from birchdb.tree.engine import CFTree
 from birchdb.tree.settings import TreeSettings
 
@@ -122,12 +121,14 @@ def summarised(rows: np.ndarray) -> Entries:
     tree = CFTree(TreeSettings(rows.shape[1]))
     tree.insert(rows)
     entries = tree.entries()[1]
-    return Entries(entries.n, entries.mean, entries.ssd.sum(axis=1))
+    return Entries(entries.n, entries.mean, entries.ssd.sum(axis=1), entries.ssd)
 
 
 def found_labels(method: str, rows: np.ndarray, k: int) -> np.ndarray:
-    model = find_method(method).cluster(summarised(rows), Request(k=k)).model
-    return model.labels[nearest(rows, model.prototypes)[0]]
+    chosen, width = find_method(method), rows.shape[1]
+    found = chosen.cluster(summarised(rows), Request(k=k if chosen.takes_k else None))
+    model = found.model.as_model(np.arange(found.labels.max() + 1), np.zeros(width), np.ones(width))
+    return model.label(rows).cluster_ids
 
 
 def agreement(method: str, rows: np.ndarray, truth: np.ndarray) -> float:

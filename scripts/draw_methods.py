@@ -19,7 +19,7 @@ COLOURS = np.array(["#0072b2", "#e69f00", "#009e73", "#cc79a7"])
 
 
 def main() -> None:
-    figure = Figure(figsize=(8.4, 12.4), dpi=100, layout="constrained")
+    figure = Figure(figsize=(8.4, 1.13 * len(METHOD_NAMES)), dpi=100, layout="constrained")
     panels = figure.subplots(len(METHOD_NAMES), len(COLUMNS))
     for column, (name, noise) in enumerate(COLUMNS):
         rows, truth = shape(name, 1500, noise, seed=100)
@@ -27,7 +27,7 @@ def main() -> None:
         for method, panel in zip(METHOD_NAMES, panels[:, column], strict=True):
             labels = found_labels(method, rows, int(truth.max()) + 1)
             left_to_right = (np.bincount(labels, rows[:, 0]) / np.bincount(labels)).argsort()
-            colours = COLOURS[left_to_right.argsort()[labels]]
+            colours = COLOURS[left_to_right.argsort()[labels] % len(COLOURS)]
             panel.scatter(*rows.T, c=colours, s=2, linewidths=0, antialiased=False)
             panel.set(xticks=[], yticks=[], ylabel="" if column else method)
             panel.set_aspect("equal", "datalim")

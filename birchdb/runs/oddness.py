@@ -14,7 +14,9 @@ from birchdb.methods.models.interface import Model
 from birchdb.methods.registry import METHODS
 from birchdb.store.layout import Layout
 from birchdb.store.schema import tables
+from birchdb.summaries.cf_leaves import CFLeaves
 from birchdb.summaries.kinds import summary_of
+from birchdb.tree import scaling
 
 _AS_METHOD = replace(METHODS["kmeans"], name="outliers", per_column=True)
 
@@ -32,6 +34,12 @@ def read_judge(access: Access) -> Judge:
         return _ByLikeness(layout, {cluster["cluster_id"]: cluster for cluster in clusters})
     access.require_rows()
     leaves = summary_of(access).leaves(_AS_METHOD, lambda version: None)
+    settings = access.record.settings
+    assert isinstance(leaves, CFLeaves)
+    assert settings
+    if settings.scale == "none":  # A value is odd for its own column, in any unit.
+        metric = scaling.metric_of(settings, leaves.features)
+        leaves = replace(leaves, factors=np.where(metric > 0, np.sqrt(metric), leaves.factors))
     oddness = Oddness.among(leaves.for_method)
     return _ByDensity(Encoding(layout), leaves.origin, leaves.factors, oddness)
 

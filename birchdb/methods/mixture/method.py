@@ -71,7 +71,9 @@ class _Search:
         floor[floor == 0] = floor.max() or 1
         self.unit = math.sqrt(floor.mean() / _FLOOR)
         if any(self.forms()):
-            usual = np.einsum("ij,ik->jk", offsets * shares[:, None], offsets) + np.diag(shares @ variance)
+            usual = np.einsum("ij,ik->jk", offsets * shares[:, None], offsets) + np.diag(
+                shares @ variance
+            )
         row_share = min(row_weight(entries) / entries.n.sum(), 1 / len(entries))
         variance, usual, floor = (each / self.unit**2 for each in (variance, usual, floor))
         self.sample = Sample(shares, mean / self.unit, variance, row_share, usual, floor)
