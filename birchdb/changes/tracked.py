@@ -89,6 +89,11 @@ class Tracked:
             takes_turns = layout and (layout.tracks_rows or found.table) and not dry_run
             with tree.exclusive(Duty.SYNC) if takes_turns else nullcontext():
                 report = self._load(Load(tree, job, found, columns, options, tree_options, dry_run))
+                has_changed = report.updated or report.deleted
+                if takes_turns and (has_changed or job.verb != "insert"):
+                    from birchdb.changes.keyed.mending import mend_if_coarse
+
+                    mend_if_coarse(tree)
         if tree.record.layout and tree.record.layout.tracks_rows:
             self.found = self._tracker = None  # What a keyed tree has ingested, it has stored.
         report.dry_run = dry_run

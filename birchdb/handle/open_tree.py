@@ -93,6 +93,11 @@ class Writer(Access):
                 "run again to use them"
             )
 
+    def require_layout(self, layout: Layout) -> None:
+        """That with which the rows at hand were read."""
+        if self.record.layout is not layout and self.record.layout != layout:
+            raise ConflictError(f"tree {self.record.name!r} has just been rebuilt; run again")
+
     def summary(self, ageing_step: float = _AGEING_STEP) -> AbstractContextManager[Any]:
         """The CFTree, aged up to now, or a categorical tree's Sample. Leaving writes it back."""
         return summary_of(self).changing(ageing_step)

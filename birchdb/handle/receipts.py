@@ -23,7 +23,7 @@ def receipt_for(source: Access) -> dict[str, Any]:
 
 
 def is_unchanged(then: dict[str, Any] | None, now: dict[str, Any]) -> bool:
-    if then is None or then["stamp"] != now["stamp"]:
+    if then is None or then["stamp"] != now["stamp"] or len(then["mean"]) != len(now["mean"]):
         return False
     if now["is_aged"] and not now["n"]:
         return True

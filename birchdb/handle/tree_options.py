@@ -7,7 +7,7 @@ from birchdb.errors import InvalidValueError
 from birchdb.store.catalog import TreeRecord
 from birchdb.tree.settings import TreeSettings, capacities_for_page
 
-_FOR_NUMBERS = (
+FOR_NUMBERS = (
     "threshold",
     "absorb",
     "distance",
@@ -27,8 +27,8 @@ def kind_of(options: dict[str, Any]) -> Any:
 
 
 def settings_for(options: dict[str, Any], n_features: int, auto_scale: str) -> TreeSettings:
-    chosen = {name: options[name] for name in (*_FOR_NUMBERS, "max_entries") if name in options}
-    if kind_of(options) != "numeric" and (unused := chosen.keys() & _FOR_NUMBERS):
+    chosen = {name: options[name] for name in (*FOR_NUMBERS, "max_entries") if name in options}
+    if kind_of(options) != "numeric" and (unused := chosen.keys() & FOR_NUMBERS):
         raise InvalidValueError(f"{min(unused)} is for numeric trees, not {kind_of(options)} ones")
     if page_size := chosen.pop("page_size", None):
         if chosen.keys() & {"branching", "leaf_size"}:
@@ -61,5 +61,5 @@ def require_agreement(record: TreeRecord, given: dict[str, Any]) -> None:
 def contradiction(record: TreeRecord, name: str, stored: Any, given: Any) -> InvalidValueError:
     return InvalidValueError(
         f"tree {record.name!r} has {name}={stored!r}, not {given!r}; "
-        "leave the option out, or use a new tree"
+        "leave the option out, change it with `birchdb rebuild`, or use a new tree"
     )

@@ -41,6 +41,7 @@ def recognise(retired: list[dict[str, Any]], profiles: Profiles, factors: Floats
         ids = {str(each["center"]): each["cluster_id"] for each in reversed(retired)}
         return np.array([ids.pop(str(center), -1) for center in profiles["center"]])
     retired = [each for each in retired if len(each["center"]) == len(factors)]
+    retired = [each for each in retired if None not in each["center"]]  # From before a rebuild.
     if not retired:
         return found
     scale = np.tile(factors, 2)

@@ -1,6 +1,6 @@
 """Copying a whole tree, within a database or to another of either kind."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 from sqlalchemy import JSON, Boolean, DateTime, Table, insert, select
@@ -15,23 +15,50 @@ from birchdb.store.schema import tables, tree_tables
 
 _ROWS_AT_ONCE = 2000  # More would keep the garbage collector busy.
 _FLAGS = {0: False, 1: True}
+_Maker = Callable[[int, Layout], Table]
 
 
 def copy_tree(
     source: Transaction, source_id: int, target: Transaction, target_id: int, layout: Layout
 ) -> None:
     """Everything but the tree's record, pages and jobs. The target's tables exist, empty."""
-    for table in tables.TREE_TABLES:
+    copy_tables(source, source_id, target, target_id, layout, tables.TREE_TABLES)
+    for make in own_tables(layout):
+        copy_own_table(source, source_id, target, target_id, layout, make)
+
+
+def own_tables(layout: Layout) -> list[_Maker]:
+    makers: list[_Maker] = [tree_tables.labels_table, tree_tables.rows_table]
+    return makers[: 1 + layout.tracks_rows]
+
+
+def copy_own_table(
+    source: Transaction,
+    source_id: int,
+    target: Transaction,
+    target_id: int,
+    layout: Layout,
+    make: _Maker,
+) -> None:
+    old, new = make(source_id, layout), make(target_id, layout)
+    _copy_rows(source, old, target, new, rows_per_page(layout), source_id, target_id)
+
+
+def copy_tables(
+    source: Transaction,
+    source_id: int,
+    target: Transaction,
+    target_id: int,
+    layout: Layout,
+    shared: Iterable[Table],
+) -> None:
+    for table in shared:
         if not any(isinstance(column.type, JSON | DateTime) for column in table.c):
             _copy_rows(source, table, target, table, rows_per_page(layout), source_id, target_id)
             continue
         query = select(table).where(table.c.tree_id == source_id).execution_options(yield_per=2000)
         for rows in source.execute(query).mappings().partitions():
             target.execute(insert(table), [_portable(row, target_id) for row in rows])
-    makers = [tree_tables.labels_table, tree_tables.rows_table][: 1 + layout.tracks_rows]
-    for make in makers:
-        old, new = make(source_id, layout), make(target_id, layout)
-        _copy_rows(source, old, target, new, rows_per_page(layout), source_id, target_id)
 
 
 def _portable(row: Mapping[Any, Any], tree_id: int) -> dict[str, Any]:

@@ -15,7 +15,7 @@ from birchdb.progress import track
 from birchdb.store import audit
 from birchdb.store.pages import page_reads
 from birchdb.store.pages.check import check_pages
-from birchdb.store.pages.page_head import Head, inspect_head, read_head
+from birchdb.store.pages.page_head import Head, inspect_head, put_head, read_head
 from birchdb.store.runs import RunRecord
 from birchdb.summaries.cf_audit import entries_unlike_their_rows, row_faults
 from birchdb.summaries.interface import Cache, Summary, faults_of, half_lives_due
@@ -39,12 +39,17 @@ class CFSummary(Summary):
     def copy_pages(self, other: Self) -> None:
         page_reads.copy_pages(*other._place, *self._place)
 
+    def skip_versions(self, count: int) -> None:
+        head = read_head(*self._place)
+        put_head(*self._place, head._replace(version=head.version + count))
+
     @contextmanager
     def changing(self, ageing_step: float) -> Iterator[Any]:
         from birchdb.store.pages.pager import Pager
 
         writer = self._writer
-        writer.pager = writer.pager or Pager(writer.tree_id, self._settings, writer.cache_mb)
+        if not writer.pager or writer.pager._settings != self._settings:
+            writer.pager = Pager(writer.tree_id, self._settings, writer.cache_mb)
         with writer.pager.writing(writer.tx) as tree:
             now = clock.now().timestamp()
             if (elapsed := half_lives_due(writer.record, now)) > ageing_step:

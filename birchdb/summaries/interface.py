@@ -67,6 +67,9 @@ class Summary(ABC):
         """Make an empty one's pages, if it has any, the same as another's."""
 
     @abstractmethod
+    def skip_versions(self, count: int) -> None: ...
+
+    @abstractmethod
     def changing(self, ageing_step: float) -> AbstractContextManager[Any]:
         """Something to `insert` into, `remove` from and `forget_values`. Leaving writes it back."""
 

@@ -23,6 +23,10 @@ class SampleSummary(Summary):
     def _state(self) -> dict[str, Any]:
         return self._access.record.sample
 
+    def skip_versions(self, count: int) -> None:
+        with self._writer.summary() as sample:
+            sample.state["version"] += count
+
     @contextmanager
     def changing(self, ageing_step: float) -> Iterator[Sample]:
         sample = Sample(*self._place, self._settings.max_entries, self._state)

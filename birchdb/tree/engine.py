@@ -1,7 +1,9 @@
 """The CF-tree. It lives in memory, unless a pager gives it stored pages to work on."""
 
+import math
 import pickle
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -210,6 +212,15 @@ class CFTree:
             self.scale_frozen = False
             self._measure_anew(self._derived_metric(self.state.total()))
         self.state.condense(max_entries)
+
+    @contextmanager
+    def starting_again(self) -> Iterator[None]:
+        """Empty it, for the same rows to go in again. They have the scale that it has found."""
+        self.drop_lighter_than(math.inf)
+        self.state.measure_by(self.metric, self.settings.threshold)
+        was_frozen, self.scale_frozen = self.scale_frozen, True
+        yield
+        self.scale_frozen = was_frozen
 
     def successor(self, settings: TreeSettings) -> "CFTree":
         """An empty tree in memory, which gives none of this one's entry ids again."""

@@ -15,4 +15,6 @@ def condense(tree: OpenTree, max_entries: int | None, rescale: bool) -> Condense
             raise InvalidValueError(f"tree {writer.record.name!r} has scale=none, so none to renew")
         with track("Condensing"):
             threshold = summary.condense(max_entries, rescale)
+        if writer.record.shape.tracks_rows:  # Or the next ingest would undo it.
+            writer.amend(source=writer.record.source | {"condensed_to": writer.size().n_entries})
         return Condensed(before, writer.size().n_entries, threshold)

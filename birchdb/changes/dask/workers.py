@@ -44,6 +44,13 @@ class Workers:
             heads = (self._compute([part.data.head(1000)])[0] for part in self._partitions)
             return Input(name, next((head for head in heads if len(head)), data._meta))
 
+    def fetched(self) -> Iterator[Input]:
+        """A collection's partitions, brought here one at a time."""
+        for part in self._partitions:
+            with _explained(f"Dask could not finish {part.name}"):
+                (data,) = self._compute([part.data])
+            yield replace(part, data=data)
+
     def visits(
         self, title: str, task: Task, inputs: list[Input]
     ) -> Iterator[tuple[Input, Visit | None]]:

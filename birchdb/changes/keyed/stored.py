@@ -1,8 +1,8 @@
 """Stored rows as a source: another tree's for a merge, or a tree's own for a repair."""
 
 import logging
-from collections.abc import Generator
-from contextlib import closing
+from collections.abc import Callable, Generator, Iterator
+from contextlib import AbstractContextManager, closing
 
 import numpy as np
 
@@ -13,9 +13,24 @@ from birchdb.encoding.encoder import Encoder
 from birchdb.handle.open_tree import Access, Writer
 from birchdb.progress import track
 from birchdb.sources.interface import Batch
+from birchdb.store.rows import StoredRows, rows_per_page
 from birchdb.summaries.kinds import summary_of
 
 _log = logging.getLogger("birchdb")
+
+
+def stored_pages(
+    reading: Callable[[], AbstractContextManager[Access]], stamp: int = 0
+) -> Iterator[StoredRows]:
+    """Those written after the stamp, in key order, with no transaction open between them."""
+    after = None
+    while True:
+        with reading() as access:
+            page = access.rows.page(after, stamp, rows_per_page(access.record.shape))
+        if not len(page.entry_ids):
+            return
+        after = [key[-1:].tolist()[0] for key in page.keys]
+        yield page
 
 
 def add_rows(

@@ -1,0 +1,96 @@
+"""A keyed tree's entries made again from its stored rows, once they are coarser than need be.
+
+Entries merge and never split. So rows that are wild for one night, and take the budget or the
+scale with them, would leave the others in a few fat entries for good.
+"""
+
+import logging
+from contextlib import nullcontext
+from typing import Any
+
+import numpy as np
+
+from birchdb.arrays import Floats
+from birchdb.changes.keyed.stored import stored_pages
+from birchdb.handle.open_tree import Access, OpenTree, Writer
+from birchdb.progress import track
+from birchdb.store import refilling
+from birchdb.store.pages.page_head import read_head
+from birchdb.store.rows import NO_ENTRY
+from birchdb.store.schema import tables
+from birchdb.tree.pages import positions_in
+
+_SPARE = 2  # Entries are made again if the budget has room for this many times as many,
+_FAT = 2  # or their squared radius is this many times what the threshold allows.
+_ROUNDING = 1e-12
+
+
+def is_coarse(access: Access) -> bool:
+    record = access.record
+    if not (record.settings and record.shape.tracks_rows and record.shape.is_numeric):
+        return False
+    head, budget = read_head(access.tx, access.tree_id), record.settings.max_entries
+    if not (budget and head.rebuilds):
+        return False
+    room = min(budget, record.source.get("condensed_to", budget))
+    if head.threshold > record.settings.threshold and _SPARE * (head.n_entries + 1) <= room:
+        return True
+    # A change of scale finds its threshold anew, so these were merged under another scale.
+    squared_radius = refilling.mean_squared_radius(access.tx, access.tree_id)
+    return squared_radius > _FAT * head.threshold**2 + _ROUNDING
+
+
+def mend_if_coarse(tree: OpenTree) -> None:
+    with tree.reading() as access:
+        if not is_coarse(access):
+            return
+    with tree.changing() as writer:
+        if is_coarse(writer):
+            before = writer.size().n_entries
+            _refill(writer)
+            logging.getLogger("birchdb").info(
+                f"the tree's {before:,} entries were coarser than its rows need; "
+                f"it has made {writer.size().n_entries:,} from the stored rows"
+            )
+
+
+def _refill(writer: Writer) -> None:
+    """The rows keep their stamps, since no label or source has changed."""
+    rows, tx = writer.rows, writer.tx
+    rows.settle_forwards()
+    assignments = refilling.take_assignments(tx, writer.tree_id)
+    moves = np.empty((0, 3))  # An old entry, a new one, and the weight that went between them.
+    with writer.summary() as tree, tree.starting_again(), track("Mending") as advance:
+        for page in stored_pages(lambda: nullcontext(writer)):
+            if len((held := page[page.entry_ids != NO_ENTRY]).entry_ids):
+                ids = tree.insert(held.values, held.weights, want_ids=True)
+                refilling.move_rows(tx, rows.name, held.keys, ids)
+                moves[:, 1] = tree.current_ids(moves[:, 1].astype(np.int64))
+                moves = _summed(np.vstack([moves, np.c_[held.entry_ids, ids, held.weights]]))
+            advance(len(page.entry_ids))
+    if len(assignments) and writer.record.run_id:
+        heirs = _inherited(assignments, moves)
+        columns = {name: heirs[name].copy() for name in heirs.dtype.names}
+        writer.runs.add_columns(tables.assignments, writer.record.run_id, columns)
+
+
+def _summed(moves: Floats) -> Floats:
+    pairs, groups = np.unique(moves[:, 0] + 1j * moves[:, 1], return_inverse=True)
+    return np.column_stack([pairs.real, pairs.imag, np.bincount(groups, moves[:, 2])])
+
+
+def _inherited(assignments: Any, moves: Floats) -> Any:
+    """A new entry is in the cluster of the old one that gave it most, so that ids pass on."""
+    assignments = np.sort(assignments, order=["entry_id", "n"])[::-1]
+    olds, heaviest, groups = np.unique(
+        assignments["entry_id"], return_index=True, return_inverse=True
+    )
+    places, is_known = positions_in(olds, moves[:, 0].astype(np.int64))
+    places, news, weights = places[is_known], *moves[is_known, 1:].T
+    then, now = np.bincount(groups, assignments["n"]), np.bincount(places, weights, len(olds))
+    weights = weights * np.minimum(then[places] / now[places], 1)  # The rest came since the run.
+    order = np.argsort(-weights, kind="stable")
+    ids, firsts, groups = np.unique(news[order], return_index=True, return_inverse=True)
+    heirs = assignments[heaviest[places[order[firsts]]]]
+    heirs["entry_id"], heirs["n"] = ids, np.bincount(groups, weights[order])
+    return heirs
