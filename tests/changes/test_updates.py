@@ -9,7 +9,7 @@ import pytest
 import birchdb
 from birchdb.changes.cursor import bands, window
 from birchdb.changes.parsed import ParsedRows
-from birchdb.errors import SourceError
+from birchdb.errors import InvalidValueError, SourceError
 from tests.changes.helpers import assert_holds, changes, interrupted, n_labels, points, table_rows
 from tests.sql import execute_many, open_plain, query, scalar
 
@@ -194,6 +194,17 @@ def test_a_conversion_that_would_lose_much_is_refused(db, url, options):
     assert (db.tree("t").n, db.ingest("t").mode) == (300, "append")
     assert db.ingest("t", mode="upsert", max_delete=1).mode == "upsert"
     assert db.tree("t").n == 100
+
+
+def test_an_ageing_tree_converts_once_it_stops_ageing(db, url):
+    make(url)
+    db.ingest("t", mode="append", **BY_CURSOR)
+    db.tree("t").maintain(half_life="30d")
+    with pytest.raises(InvalidValueError, match="--half-life 0"):
+        db.ingest("t", mode="upsert")
+    db.tree("t").maintain(half_life=0)
+    db.ingest("t", mode="upsert")
+    assert_holds(db.tree("t"), ROWS[:300])
 
 
 REALS = [*(1767225600 + np.arange(150) * 1.000001), *np.random.default_rng(0).normal(size=150)]

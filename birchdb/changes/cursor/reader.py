@@ -5,8 +5,11 @@ Both are stored, and are the same on both databases.
 """
 
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, replace
-from operator import itemgetter
+from datetime import UTC, datetime, timedelta
+from itertools import repeat
+from operator import itemgetter, sub
 from typing import Any
 
 import numpy as np
@@ -109,7 +112,7 @@ class Reader:
         if self.kind == "integer":
             places = hashes_of([self.integers(cursors)])
         else:
-            places = hashes_of([objects(list(map(_comparable, cursors)))])
+            places = hashes_of([objects(_comparables(cursors, self.kind))])
         digests = row_hashes(batch) + places
         return np.column_stack([hashes_of(batch.keys) if batch.keys else places, digests])
 
@@ -133,6 +136,12 @@ def _digested(source: TableSource, selection: Selection, state: CursorState) -> 
     return replace(selection, features=features, keys=keys, weight=weight[0] if weight else None)
 
 
-def _comparable(value: Any) -> Any:
-    number = magnitude(value)
-    return str(value) if number is None else number
+def _comparables(cursors: list[Any], kind: str | None) -> list[Any]:
+    if kind == "time":
+        with suppress(TypeError, ValueError):  # The same numbers, several times as fast.
+            is_text = isinstance(cursors[0], str)
+            moments = list(map(datetime.fromisoformat, cursors)) if is_text else cursors
+            epoch = datetime(1970, 1, 1, tzinfo=UTC if getattr(moments[0], "tzinfo", 0) else None)
+            return list(map(timedelta.total_seconds, map(sub, moments, repeat(epoch))))
+    numbers = zip(cursors, map(magnitude, cursors), strict=True)
+    return [str(value) if number is None else number for value, number in numbers]
