@@ -20,6 +20,18 @@ def format_figure(value: Any) -> str:
     return f"{value:,.0f}" if 1000 <= abs(value) < 1e15 else f"{value:.4g}"
 
 
+def describe_finding(structure: str | None, clarity: float | None, k: int) -> str | None:
+    if structure is None or clarity is None:
+        return None
+    if k == 1:
+        return "no groups, so one cluster"
+    if structure == "segments":
+        return f"no clear groups, so these {k:,} segments are only a division of the rows"
+    kind = "round groups" if structure == "round" else "groups of neighbouring rows, of any shape"
+    degree = "very clear" if clarity >= 0.75 else "clear" if clarity >= 0.5 else "faint"
+    return f"{k:,} {kind}, {degree} (clarity {clarity:.2f})"
+
+
 class Result:
     def to_dict(self) -> dict[str, Any]:
         plain: dict[str, Any] = orjson.loads(orjson.dumps(self, option=orjson.OPT_NON_STR_KEYS))
@@ -77,6 +89,9 @@ class Run(Result):
     clusters: list[dict[str, Any]]
     lineage: list[dict[str, Any]]
     k_scores: dict[int, float]
+    structure: str | None = None  # What `auto` found: round, graph or segments.
+    clarity: float | None = None  # From 0 to 1.
+    finding: str | None = None  # Those two in words.
     is_new: bool = True  # False when `run` found nothing new and kept the last one.
     ingested: Ingested | None = None
     labelled: Labelled | None = None

@@ -67,6 +67,8 @@ def _run_lines(run: dict[str, Any], note: str) -> None:
         f"Run {run['run_id']}:   {run['k']:,} clusters of {format_figure(run['n'])} rows "
         f"by {run['method']}{note}"
     )
+    if run["finding"]:
+        say(f"Found:   {run['finding']}")
     measures = ("squared_error", "weighted_diameter", "silhouette")
     quality = [
         f"{name.replace('_', ' ')} {format_figure(run[name])}"

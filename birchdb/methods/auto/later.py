@@ -86,7 +86,7 @@ def _groups_again(
             and hosts(answer.labels, labels, survey.shares)[1].sum() >= _STILL_ROUND
         ):
             return answer
-        if fresh.structure == "round":
+        if fresh.structure == "round" and fresh.k > labels.max():
             return fresh
     return Answer("graph", steady.settled(survey, kept, labels))
 
@@ -116,6 +116,9 @@ def _segments_again(
         is_old[:, None], centers[held], merge_entries(entries, labels, len(held)).mean
     )
     moved = nearest(entries.mean, centers)[0]
+    if survey.shares @ (moved == labels) < _STILL_ROUND:  # The scale has changed.
+        centers = merge_entries(entries, labels, len(held)).mean
+        moved = nearest(entries.mean, centers)[0]
     shares = np.bincount(moved, survey.shares, len(centers))
     if not shares.all():
         return fresh

@@ -35,11 +35,8 @@ def segment_centers(entries: Entries, k: int) -> Floats:
             center = np.einsum("i,ij->j", pulls / pulls.sum(), mean)
             offsets = mean - center
             lengths = np.sqrt(np.einsum("ij,ij->i", offsets, offsets)) + np.finfo(float).tiny
-            pulls = (
-                weights
-                / weights.max()
-                * np.minimum(np.average(lengths, weights=pulls) / lengths, 1)
-            )
+            usual = np.average(lengths, weights=pulls)
+            pulls = weights / weights.max() * (usual / np.maximum(lengths, usual))
         if parts == 1:
             centers.append(center)
             continue

@@ -36,11 +36,11 @@ def _shared(near: Neighbours) -> Floats:
     return shared
 
 
-def inverse_dimensions(near: Neighbours, used: int = 10) -> Floats:
+def inverse_dimensions(near: Neighbours) -> Floats:
     """One over the dimensions that the data fills around each entry, after Levina and Bickel."""
-    distance = near.distance[:, :used] + _TINY
+    distance = near.distance[:, :10] + _TINY
     ratios = np.log(distance[:, -1:] / distance).sum(axis=1)
-    return np.maximum(ratios / max(near.distance[:, :used].shape[1] - 1, 1), 0.01)
+    return np.maximum(ratios / max(near.distance[:, :10].shape[1] - 1, 1), 0.01)
 
 
 def among(near: Neighbours, kept: Flags, wanted: int) -> tuple[Neighbours, Ints]:

@@ -69,7 +69,9 @@ class Survey:
 
     def tidied(self, labels: Ints) -> Ints:
         """Each entry with the cluster that most of its edges lead to; also those labelled -1."""
-        return moved(self.network, 0.0, self._random(1), self.filled(labels))
+        # Every edge of a region of a few entries leads out of it.
+        closed = (self.basins + 1) * (np.bincount(self.basins) <= self._listed)[self.basins]
+        return moved(self.network, 0.0, self._random(1), self.filled(labels), closed)
 
     def filled(self, labels: Ints) -> Ints:
         """Without gaps, and with each entry that is labelled -1 in its nearest cluster."""
@@ -129,9 +131,13 @@ class Survey:
     def _sweep(self, network: Network, random: Generator) -> list[Ints]:
         """From the finest resolution down, each level starting from the one before."""
         levels: list[Ints] = []
+        source = network.source
         for resolution in self._resolutions:
-            levels.append(communities(network, resolution, random, levels[-1] if levels else None))
-        return levels
+            labels = communities(network, resolution, random, levels[-1] if levels else None)
+            levels.append(labels)
+            if not network.weight[labels[source] != labels[network.target]].any():
+                break  # Nothing is left to join.
+        return levels + [labels] * (len(self._resolutions) - len(levels))
 
     def _random(self, *purpose: int) -> Generator:
         return np.random.default_rng([self.seed, *purpose])

@@ -16,11 +16,12 @@ from birchdb.methods.shared.overlap import without_gaps
 _LISTED = 10
 # How many neighbours give a density, and how many of its standard errors make a valley. The
 # second pair is for thin curves that lie close together.
-_SCALES = ((10, 1.55), (3, 3.2))
+_SCALES = ((10, 1.58), (3, 3.0))
 _LEAST_ERROR = 0.1  # On a lattice, neighbourhoods do not differ at all.
 _MOST_DIMENSIONS = 3  # In more, a neighbourhood's size says little about the density.
 _STRIDE = 1.2  # Of an entry's spacing. A longer edge crosses a gap.
 _REMOTE = 5  # Spacings.
+_GROWTH_IN_A_PLANE = 3
 _TINY = 1e-100
 
 
@@ -47,8 +48,7 @@ def _at_scale(
     counting = np.sqrt(0.8 * weights.min() / np.median(gathered) + 0.2 / (listed + 1))
     error = max(np.sqrt(scatter * counting), _LEAST_ERROR)
     # A thin shape has more places where chance can break it.
-    filled = 1 / np.median(inverse_dimensions(wide, wide.entry.shape[1]))
-    error *= np.sqrt(max(2 / power, 1)) * np.clip(2.2 / filled, 1, 1.25)
+    error *= np.sqrt(max(2 / power, 1)) * np.clip(_GROWTH_IN_A_PLANE / _growth(wide), 1, 1.5)
 
     strides = near.distance / np.minimum(spacing[:, None], spacing[near.entry])
     passes = np.minimum(height[:, None], height[near.entry])
@@ -59,6 +59,13 @@ def _at_scale(
     parent, apart = np.arange(count), np.zeros(count, bool)
     _flood(near.entry, passes, order, depth * error, least, sums, apart, parent)
     return without_gaps(parent)
+
+
+def _growth(wide: Neighbours) -> float:
+    """How many times more entries two steps reach than one: about 2 along a thin shape."""
+    near = wide.entry[:: -(-len(wide.entry) // 200)]
+    reached = np.sort(wide.entry[near].reshape(len(near), -1), axis=1)
+    return float(np.median((np.diff(reached) > 0).sum(axis=1) + 1)) / (near.shape[1] + 1)
 
 
 @kernel(_nrt=False)
