@@ -6,7 +6,6 @@ from dataclasses import replace
 from birchdb.changes.append.reader import LocalReader
 from birchdb.changes.append.tracker import AppendTracker
 from birchdb.changes.cursor.tracker import CursorTracker, by_cursor, followed_by
-from birchdb.changes.dask.reader import PartitionReader
 from birchdb.changes.inputs import Input, require
 from birchdb.changes.keyed.files import KeyedFilesTracker
 from birchdb.changes.keyed.tracker import KeyedTracker
@@ -25,6 +24,8 @@ def choose_tracker(
     """`load` is the ingest that it is for, if any. That may be a tree's first."""
     layout = tree.record.layout
     if found and (scheduler or found.is_collection):
+        from birchdb.changes.dask.reader import PartitionReader  # It loads numba.
+
         return AppendTracker(tree, found, PartitionReader(tree, cleanup, found, scheduler))
     # A snapshot is all its files together.
     by_file = found and found.files and load and load.options.mode != "snapshot"
