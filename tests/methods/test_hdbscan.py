@@ -132,3 +132,13 @@ def test_a_distance_links_merged_entries_as_it_would_their_rows(db):
     rows = random.random((40_000, 2)) + np.outer(truth, [1.3, 0])
     db.run("t", rows, scale="none", max_entries=500, method="hdbscan", distance_threshold=0.07)
     assert adjusted_rand_score(truth, db.tree("t").predict(rows)) == 1
+
+
+@pytest.mark.parametrize("width", [1, 2])
+def test_chance_bumps_among_merged_entries_are_no_clusters(width):
+    tree = CFTree(TreeSettings(width))
+    tree.insert(np.random.default_rng(0).normal(size=(50_000, width)))
+    cfs = tree.entries()[1]
+    clustering = run("hdbscan", Entries(cfs.n, cfs.mean, cfs.ssd.sum(axis=1)))
+    assert not clustering.labels.any()
+    assert cfs.n[clustering.is_outlier].sum() < 0.05 * 50_000

@@ -112,3 +112,12 @@ def test_penguins(tmp_path, shared_data):
         ids = db.tree("t").predict(file)
     species = pytest.importorskip("polars").read_csv(file)["species"].to_numpy()
     assert adjusted_rand_score(species[ids >= 0], ids[ids >= 0]) >= 0.95
+
+
+def test_no_component_sits_on_one_value_of_a_count():
+    random = np.random.default_rng(0)
+    truth = np.arange(1500) % 2
+    rows = np.column_stack(
+        [random.normal(size=(1500, 2)) + 4 * truth[:, None], random.random(1500) < 0.2]
+    )
+    assert adjusted_rand_score(truth, run("gmm", points(rows), k=2).labels) > 0.95

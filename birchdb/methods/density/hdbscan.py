@@ -26,16 +26,21 @@ _SIZE_SHARE, _SAMPLES_SHARE = 0.005, 0.0005
 _MERGED_ROWS = 4  # In a mean entry.
 _FEW_DIMENSIONS = 4
 _ROUNDING = 1e-9
+_DEVIATIONS = 3
 _NOISE = -1
 
 
 def cluster(entries: Entries, request: Request) -> Clustering:
     size, samples = request.options.get("min_size"), request.options["min_samples"]
     least = (size or _usual_weight(entries, _SIZE_SHARE)) * (1 - _ROUNDING)
-    cores = core_distances(entries, samples or size or _usual_weight(entries, _SAMPLES_SHARE))
+    samples = samples or size or _usual_weight(entries, _SAMPLES_SHARE)
+    cores = core_distances(entries, samples)
     linkage = linkage_matrix(*spanning_edges(entries.mean, cores))
     if (distance := request.distance_threshold) is None:
-        labels = _most_stable(linkage, entries.n, cores, least)
+        # By chance alone, the distance to m rows in d dimensions varies by 1 / (d sqrt(m)).
+        chance = 1 / dimensions(entries) / np.sqrt(max(samples / row_weight(entries), 1))
+        rise = _DEVIATIONS * chance if entries.ssd.any() and not size else 0
+        labels = _most_stable(linkage, entries.n, cores, least, rise)
     else:
         # The rows of two entries come nearer to each other than their centres do.
         extent = np.average(np.sqrt(2 * spreads_in_a_plane(entries)), weights=entries.n)
@@ -75,8 +80,13 @@ def _heavy_enough(labels: Ints, weights: Floats, least: float) -> Ints:
     return np.where(is_cluster, labels, _NOISE)
 
 
-def _most_stable(linkage: Floats, weights: Floats, cores: Floats, least: float) -> Ints:
-    """Each entry's cluster, of those that last longest as the density rises. Never the root."""
+def _most_stable(
+    linkage: Floats, weights: Floats, cores: Floats, least: float, rise: float
+) -> Ints:
+    """Each entry's cluster, of those that last longest as the density rises. Never the root.
+
+    A cluster's rows must be denser on average, by the share `rise`, than where it splits off.
+    """
     count, heights = len(weights), np.concatenate([cores, linkage[:, 2]])
     unit = heights.max() or 1
     densities = (1 / np.maximum(heights / unit, 1e-100)).tolist()
@@ -97,10 +107,12 @@ def _most_stable(linkage: Floats, weights: Floats, cores: Floats, least: float) 
         mass.append(density * sizes[node])
         for child in (a, b) if sizes[b] >= 1 else ():
             stability = mass[child] - density * sizes[child]
-            chosen[child] = stability >= within[child] and heights[node] > 0
-            within[node] += max(stability, within[child])
+            needed = max(within[child], rise * density * sizes[child])
+            chosen[child] = stability >= needed and heights[node] > 0
+            within[node] += stability if chosen[child] else within[child]
     labels = [_NOISE] * (2 * count - 1)
     for node in range(2 * count - 2, count - 1, -1):
         for child in children[node - count]:
             labels[child] = child if labels[node] == _NOISE and chosen[child] else labels[node]
-    return np.array(labels[:count])
+    found = np.array(labels[:count])
+    return found if len(np.unique(found[found != _NOISE])) > 1 else np.full(count, _NOISE)

@@ -17,7 +17,6 @@ from birchdb.methods.mixture import em
 from birchdb.methods.mixture.em import Components, Fit, Sample
 from birchdb.methods.models.mixture import Mixture
 from birchdb.methods.shared.choose_k import count_distinct
-from birchdb.methods.shared.nearest import nearest
 from birchdb.methods.shared.row_limits import fences
 from birchdb.methods.shared.sizes import row_weight
 
@@ -27,6 +26,7 @@ _MOST_MERGING = 2**28  # Multiplications to price every pair of components.
 _ROUGH, _FINE = 3e-3, 1e-4  # Gains in the mean log-likelihood that end the iteration.
 _CLEAR_GAIN = 0.02  # What a fresh solution must gain to replace the last run's.
 _FLOOR = 1e-5  # Of a column's variance within clusters.
+_FLOOR_OF_REPEATS = 0.25  # Or a component would gain without end by sitting on one value.
 _CERTAIN = 0.999
 _SPARE = 8
 _PATIENCE = 4
@@ -36,7 +36,8 @@ def cluster(entries: Entries, request: Request) -> Clustering:
     rough = kmeans.cluster(entries, request)
     assert isinstance(rough.model, Prototypes)
     kept = ~rough.is_outlier
-    search = _Search(entries[kept], rough.labels[kept], rough.model.prototypes, request)
+    earlier = request.earlier.labels[kept] if request.earlier else None
+    search = _Search(entries[kept], rough.labels[kept], rough.model.prototypes, earlier, request)
     found = [search.best(is_full) for is_full in search.forms()]
     fit, scores = max(found, key=lambda each: search.score(each[0]))
     if len(found) > 1:
@@ -46,10 +47,17 @@ def cluster(entries: Entries, request: Request) -> Clustering:
 
 
 class _Search:
-    """From k-means' clusters, and from many small components merged; the likelier wins."""
+    """From k-means' clusters, from many small components merged, and from the last run's."""
 
-    def __init__(self, entries: Entries, labels: Ints, centers: Floats, request: Request) -> None:
-        self.entries, self.labels, self.request = entries, labels, request
+    def __init__(
+        self,
+        entries: Entries,
+        labels: Ints,
+        centers: Floats,
+        earlier: Ints | None,
+        request: Request,
+    ) -> None:
+        self.entries, self.labels, self.earlier, self.request = entries, labels, earlier, request
         self.k = len(centers)
         if self.k * len(entries) > _MOST_CELLS:
             raise InvalidValueError(
@@ -67,9 +75,10 @@ class _Search:
         offsets = mean - centers[:, self.columns][labels]
         usual = shares @ (offsets**2 + variance)
         whole = shares @ ((mean - shares @ mean) ** 2 + variance)
-        floor = _FLOOR * np.maximum(usual, np.minimum(whole, usual.mean() or np.inf))
+        floor = np.maximum(usual, np.minimum(whole, usual.mean() or np.inf))
         floor[floor == 0] = floor.max() or 1
-        self.unit = math.sqrt(floor.mean() / _FLOOR)
+        self.unit = math.sqrt(floor.mean())
+        floor *= np.where(_repeat_values(mean), _FLOOR_OF_REPEATS, _FLOOR)
         if any(self.forms()):
             usual = np.einsum("ij,ik->jk", offsets * shares[:, None], offsets) + np.diag(
                 shares @ variance
@@ -124,10 +133,10 @@ class _Search:
         return em.settled(self.sample, em.of_labels(self.sample, labels, is_full), 30, _ROUGH)
 
     def _resumed(self, is_full: bool) -> Fit | None:
-        if (warm := self.request.warm_centers) is None or not len(warm):
+        (low, high), labels = self._range(), self.earlier
+        if labels is None or not low <= len(np.unique(labels)) <= high:
             return None
-        labels, (low, high) = nearest(self.entries.mean, warm)[0], self._range()
-        return self._from_labels(labels, is_full) if low <= len(set(labels)) <= high else None
+        return em.settled(self.sample, em.of_labels(self.sample, labels, is_full), 200, _FINE)
 
     def _descent(self, is_full: bool) -> list[Fit]:
         """Fits within the range, on the way down from too many components."""
@@ -176,6 +185,12 @@ class _Search:
             whitenings = np.ones_like(means)
             whitenings[:, self.columns] = components.whitenings
         return Mixture.of(components.shares, means, whitenings / self.unit)
+
+
+def _repeat_values(means: Floats) -> Flags:
+    """The columns in which a tenth of the entries have one value, as counts and flags do."""
+    ordered, tenth = np.sort(means[:: -(-len(means) // 1000)], axis=0), min(len(means), 1000) // 10
+    return (ordered[tenth + 1 :] == ordered[: -tenth - 1]).any(axis=0)
 
 
 def _is_used(fit: Fit) -> bool:
