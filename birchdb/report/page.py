@@ -16,6 +16,7 @@ from birchdb.handle.open_tree import OpenTree
 from birchdb.report import charts, drawing, words
 from birchdb.report.health import Health, read_health
 from birchdb.report.map import draw_map, flatten
+from birchdb.report.oddest import OddRow, oddest_rows
 from birchdb.report.profiles import Profiles, Trait
 from birchdb.report.saving import require_harmless, save
 from birchdb.report.snapshot import PastRun, Snapshot, read_snapshot
@@ -48,7 +49,8 @@ def report(tree: OpenTree, path: str | os.PathLike[str] | None = None) -> str:
     with tree.reading() as access:
         snapshot, health = read_snapshot(access), read_health(access)
     # In ASCII, the page survives whatever encoding a terminal or a mail program assumes.
-    page = _render(snapshot, health).encode("ascii", "xmlcharrefreplace").decode()
+    page = _render(snapshot, health, oddest_rows(tree))
+    page = page.encode("ascii", "xmlcharrefreplace").decode()
     page = "\n".join(filter(None, map(str.strip, page.splitlines())))
     if path is not None:
         save(page, path)
@@ -73,7 +75,7 @@ def _breakable(name: str) -> Markup:
     return Markup("_<wbr>").join(name.split("_"))
 
 
-def _render(snapshot: Snapshot, health: Health) -> str:
+def _render(snapshot: Snapshot, health: Health, oddest: list[OddRow]) -> str:
     profiles, run = Profiles(snapshot), snapshot.run
     plane = flatten(snapshot) if snapshot.points.features.mean.size else None
     with drawing.styled():
@@ -93,6 +95,7 @@ def _render(snapshot: Snapshot, health: Health) -> str:
         clusters=clusters,
         detailed=clusters[:_MOST_DETAILED],
         averages=_averages(snapshot, profiles) if snapshot.n or run else [],
+        oddest=oddest,
         strays=profiles.strays(_MOST_STRAYS),
         changes=[(past.record, _events(past)) for past in reversed(snapshot.history)],
         colour_of=lambda cluster_id: drawing.colour(snapshot.rank_of.get(cluster_id)),

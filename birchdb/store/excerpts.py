@@ -8,6 +8,7 @@ import numpy as np
 from birchdb.arrays import Flags, Floats, Ints
 from birchdb.store.db.dialects import dialect
 from birchdb.store.db.transaction import Transaction
+from birchdb.store.layout import Layout
 from birchdb.store.pages.page_rows import Entries, decode_entries, fetch_entries, select_entries
 from birchdb.store.rows import cells_from_json
 
@@ -70,3 +71,13 @@ def flagged_labels(tx: Transaction, tree_id: int) -> int:
     query = f"""SELECT count(*) FROM birchdb_labels_{tree_id} WHERE is_outlier AND generation IN (
         SELECT generation FROM birchdb_generations WHERE tree_id = ? AND is_visible)"""
     return int(tx.scalar(query, [tree_id]))
+
+
+def farthest_flagged(tx: Transaction, tree_id: int, layout: Layout, most: int) -> list[Any]:
+    """The keys, or source and row number, of some outliers, with their cluster and distance."""
+    keys = ", ".join(layout.key_columns) or "source, row_number"
+    query = f"""SELECT {keys}, cluster_id, distance
+        FROM birchdb_generations g CROSS JOIN birchdb_labels_{tree_id} l
+        WHERE g.tree_id = ? AND g.is_visible AND l.generation = g.generation AND is_outlier
+        ORDER BY distance DESC, {keys} LIMIT {most}"""
+    return list(tx.sql(query, [tree_id]).fetchall())

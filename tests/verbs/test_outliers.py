@@ -105,3 +105,20 @@ def test_what_cannot_be_ranked_is_refused(local):
         tree.outliers(np.ones((5, 2)), top=-1)
     with pytest.raises(BirchDBError, match="source"):
         tree.outliers()
+
+
+def test_the_report_lists_the_oddest_rows_with_their_keys(db, tmp_path):
+    frame = customers()
+    frame[17, "id"] = "<b>c17"
+    db.run("keyed", frame, key="id", k=2)
+    page = db.tree("keyed").report()
+    assert (
+        page.index("id &lt;b&gt;c17") < page.index("spend = 9999 (high)") < page.index("id =c300")
+    )
+
+    frame.drop("id").write_csv(file := tmp_path / "private.csv")
+    db.run("keyless", file, k=2)
+    file.unlink()
+    page = db.tree("keyless").report()
+    assert page.index("Flagged rows") < page.index("Row 18<") < page.index("Row 301<")
+    assert "private" not in page
