@@ -18,10 +18,9 @@ _ASSIGNMENT = [
 ]
 
 
-def mean_squared_radius(tx: Transaction, tree_id: int) -> float:
-    query = """SELECT sum(n * radius * radius) / sum(n) FROM birchdb_entries
-        WHERE tree_id = ? AND entry_id > 0"""
-    return float(tx.scalar(query, [tree_id]) or 0)
+def weight_wider_than(tx: Transaction, tree_id: int, radius: float) -> float:
+    query = "SELECT sum(n) FROM birchdb_entries WHERE tree_id = ? AND entry_id > 0 AND radius > ?"
+    return float(tx.scalar(query, [tree_id, radius]) or 0)
 
 
 def take_assignments(tx: Transaction, tree_id: int) -> Any:

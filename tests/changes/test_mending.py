@@ -14,14 +14,14 @@ def rebuilds(tree):
     return tree.info()["rebuilds"]
 
 
-@pytest.mark.parametrize("scale", ["auto", "none"])
-def test_a_tree_is_as_before_once_a_bad_night_is_corrected(db, database_url, scale):
+@pytest.mark.parametrize(("scale", "wild"), [("auto", "ab"), ("auto", "a"), ("none", "ab")])
+def test_a_tree_is_as_before_once_a_bad_night_is_corrected(db, database_url, scale, wild):
     fill_table(database_url, blobs(3000, 1, spread=3) + 50)
     first = db.run("t", table="points", k=3, max_entries=300, scale=scale)
     tree = db.tree("t")
     before = scatter(tree)
     for operator in "*/":
-        change = f"a = a {operator} 100, b = b {operator} 100"
+        change = ", ".join(f"{name} = {name} {operator} 100" for name in wild)
         query(database_url, f"UPDATE points SET {change} WHERE id % 2 = 0")
         tree.ingest()
     assert 250 < len(tree.entries()) <= 300 and scatter(tree) < 1.3 * before

@@ -21,8 +21,9 @@ from birchdb.store.schema import tables
 from birchdb.tree.pages import positions_in
 
 _SPARE = 2  # Entries are made again if the budget has room for this many times as many,
-_FAT = 2  # or their squared radius is this many times what the threshold allows.
-_ROUNDING = 1e-12
+_MOST_FAT = 0.02  # or this share of the weight is in entries
+_FAT = 1.25  # whose radius is this many times what the threshold allows.
+_ROUNDING = 1e-6
 
 
 def is_coarse(access: Access) -> bool:
@@ -36,8 +37,8 @@ def is_coarse(access: Access) -> bool:
     if head.threshold > record.settings.threshold and _SPARE * (head.n_entries + 1) <= room:
         return True
     # A change of scale finds its threshold anew, so these were merged under another scale.
-    squared_radius = refilling.mean_squared_radius(access.tx, access.tree_id)
-    return squared_radius > _FAT * head.threshold**2 + _ROUNDING
+    widest = _FAT * head.threshold + _ROUNDING
+    return refilling.weight_wider_than(access.tx, access.tree_id, widest) > _MOST_FAT * head.n
 
 
 def mend_if_coarse(tree: OpenTree) -> None:
