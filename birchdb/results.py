@@ -138,6 +138,14 @@ class Condensed(Result):
 
 
 @dataclass
+class Rebuilt(Result):
+    n: float
+    n_entries: int
+    ingested: Ingested
+    run: Run | None  # None for a tree that has not been clustered.
+
+
+@dataclass
 class Merged(Result):
     added: float = 0  # Weight.
     merged: list[str] = field(default_factory=list)

@@ -21,7 +21,7 @@ from birchdb.options import (
     TreeOptions,
     split_options,
 )
-from birchdb.results import Condensed, Ingested, Labelled, Maintained, Merged, Run
+from birchdb.results import Condensed, Ingested, Labelled, Maintained, Merged, Rebuilt, Run
 from birchdb.runs.publish import latest
 from birchdb.summaries.kinds import summary_of
 from birchdb.verbs.info import describe
@@ -141,11 +141,17 @@ class Tree:
                 return forget_source(self._tree, job, require(found, self._tree), weights)
 
     def condense(self, max_entries: int | None = None, *, rescale: bool = False) -> Condensed:
-        """Phase 2: rebuild the stored tree, down to `max_entries` or with a renewed scale."""
+        """Phase 2: merge the stored entries, down to `max_entries` or with a renewed scale."""
         from birchdb.verbs.condense import condense
 
         with Job(self._tree, "condense"):
             return condense(self._tree, TreeOptions(max_entries).max_entries or None, rescale)
+
+    def rebuild(self, source: Any = None, *, sources_only: bool = False, **options: Any) -> Rebuilt:
+        """Build the tree again from its rows, with any of `run`'s options changed."""
+        from birchdb.verbs.rebuild import rebuild
+
+        return rebuild(self._tree, source, options, sources_only)
 
     def merge(self, *others: Tree | tuple[Any, str]) -> Merged:
         """Add other trees, each a Tree or a (database, name) pair. Repeating it adds nothing."""

@@ -60,8 +60,21 @@ def ingest(call: Call, tree: str, source: Source, dry_run: bool) -> None:
     flag("--rescale", "Take the scale from today's data."),
 )
 def condense(call: Call, tree: str, max_entries: int | None, rescale: bool) -> None:
-    """Rebuild the stored tree with fewer entries, or a new scale."""
+    """Merge the stored entries into fewer, or take a new scale."""
     call.answer(call.db.tree(tree).condense(max_entries, rescale=rescale), summaries.condensed)
+
+
+@verb(
+    app,
+    TREE,
+    SOURCE,
+    flag("--sources-only", "Take the sources as they are, even if the tree has other rows."),
+    *RUN_OPTIONS,
+)
+def rebuild(call: Call, tree: str, source: Source, sources_only: bool) -> None:
+    """Build the tree again from its rows, with other options. Ids, history and views last."""
+    rebuilt = call.db.tree(tree).rebuild(source, sources_only=sources_only, **call.options)
+    call.answer(rebuilt, summaries.rebuilt)
 
 
 @verb(app, TREE, ClusterOptions)

@@ -5,7 +5,16 @@ from collections.abc import Sequence
 from typing import Any
 
 from birchdb.cli.terminal import print_table, say
-from birchdb.results import Condensed, Ingested, Labelled, Maintained, Merged, Run, format_figure
+from birchdb.results import (
+    Condensed,
+    Ingested,
+    Labelled,
+    Maintained,
+    Merged,
+    Rebuilt,
+    Run,
+    format_figure,
+)
 
 _MOST_NAMES = 20
 _MOST_CLUSTERS = 30
@@ -60,6 +69,13 @@ def run(result: Run) -> None:
         labelled(result.labelled)
     if result.is_new:
         _clusters(vars(result))
+
+
+def rebuilt(report: Rebuilt) -> None:
+    ingested(report.ingested)
+    say(f"Rebuilt: {format_figure(report.n)} rows in {report.n_entries:,} entries")
+    if report.run:
+        run(report.run)
 
 
 def _run_lines(run: dict[str, Any], note: str) -> None:

@@ -10,7 +10,7 @@ from birchdb.changes.inputs import Input
 from birchdb.changes.tracked import Tracked
 from birchdb.encoding.encoder import Encoder, only
 from birchdb.encoding.plan import Plan, is_bare_matrix, plan_ingest, require_same_columns, select
-from birchdb.errors import InvalidValueError
+from birchdb.errors import ConflictError, InvalidValueError, SourceError
 from birchdb.handle.job import Job
 from birchdb.handle.open_tree import OpenTree
 from birchdb.handle.tree_options import kind_of
@@ -18,6 +18,7 @@ from birchdb.limits import MAX_WEIGHT
 from birchdb.options import ColumnOptions, IngestOptions
 from birchdb.sources.interface import Batch
 from birchdb.sources.open import ReadOptions, as_matrix, open_source
+from birchdb.store.catalog import TreeRecord
 from birchdb.store.layout import Layout
 from birchdb.tree.errors import BadValueAt
 
@@ -26,6 +27,22 @@ def insert(tree: OpenTree, data: Any, weights: Any, columns: ColumnOptions) -> N
     if isinstance(data, str | bytes) or hasattr(data, "__fspath__"):
         raise InvalidValueError("insert takes an array or a data frame; for a file, use ingest")
     record = tree.record if tree.record.layout else tree.refresh()
+    try:
+        _insert(tree, record, data, weights, columns)
+    except (ConflictError, InvalidValueError, SourceError):
+        # Looking first for a rebuild by another handle would cost every call a transaction.
+        if not record.layout or _shape(tree.refresh()) == _shape(record):
+            raise
+        _insert(tree, tree.record, data, weights, columns)
+
+
+def _shape(record: TreeRecord) -> tuple[Any, ...]:
+    return record.layout, record.options
+
+
+def _insert(
+    tree: OpenTree, record: TreeRecord, data: Any, weights: Any, columns: ColumnOptions
+) -> None:
     layout = record.layout
     if columns.key or (layout and layout.tracks_rows):
         _upsert(tree, data, weights, columns)
@@ -81,6 +98,7 @@ def _add(tree: OpenTree, plan: Plan | None, layout: Layout, batch: Batch) -> Non
         with tree.changing(kept.values.dtype) as writer:
             if plan:
                 plan.adopt(writer)
+            writer.require_layout(layout)
             if len(kept):
                 with writer.summary() as summary:
                     summary.insert(kept.values, kept.weights)

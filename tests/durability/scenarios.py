@@ -6,6 +6,7 @@ from functools import partial
 
 import numpy as np
 
+import birchdb
 from tests.sql import execute_many, query
 from tests.store import released
 from tests.store.trial_revision import trial_revision
@@ -115,11 +116,35 @@ def cursor(site, db):
     return Job("ingest", np.vstack([old, new]), options={"batch_size": 40}, disturb=disturb)
 
 
-def rebuild(site, db):
+def overflow(site, db):
     """Wider rows burst the budget again and again, with a cache too small for the tree."""
     old, new = blobs(60, 1), blobs(45, 2, spread=8)
     db.create_tree(TREE, **SMALL).insert(old)
     return Job("ingest", np.vstack([old, new]), [new], {"batch_size": 15}, cache_mb=0.005)
+
+
+def rebuild(site, db):
+    """From the table, with one more column."""
+
+    def begin():
+        site.clear()
+        fill_table(site.url, blobs(200, 1))
+        with birchdb.connect(site.url) as fresh:
+            fresh.run(TREE, table="points", columns=["a"], k=2, **SMALL)
+        return _change_table(site)
+
+    site.restore = begin  # No refilling of tables would give them their old columns.
+    options = {"columns": ["a", "b"], "k": 3, "max_entries": 30}
+    return Job("rebuild", begin(), options=options, is_labelled=True)
+
+
+def mend(site, db):
+    fill_table(site.url, blobs(300, 1))
+    db.run(TREE, table="points", k=3, scale="none", **SMALL)
+    query(site.url, "UPDATE points SET a = a * 100, b = b * 100 WHERE id % 2 = 0")
+    db.ingest(TREE)
+    query(site.url, "UPDATE points SET a = a / 100, b = b / 100 WHERE id % 2 = 0")
+    return Job("ingest", np.array(query(site.url, "SELECT a, b FROM points")))
 
 
 def condense(site, db):
@@ -151,5 +176,18 @@ def maintain(site, db):
 
 SCENARIOS = {
     each.__name__: each
-    for each in (migration, upgrade, run, sync, cursor, rebuild, condense, merge, label, maintain)
+    for each in (
+        migration,
+        upgrade,
+        run,
+        sync,
+        cursor,
+        overflow,
+        rebuild,
+        mend,
+        condense,
+        merge,
+        label,
+        maintain,
+    )
 }

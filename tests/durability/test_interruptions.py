@@ -84,7 +84,7 @@ def test_a_mark_committed_apart_from_its_pages_is_caught(tmp_path, monkeypatch):
     monkeypatch.setattr(Writer, "summary", noted_summary)
     monkeypatch.setattr(marks, "save_mark", save_mark_apart)
     with open_site(tmp_path) as site:
-        trials = Trials(site, SCENARIOS["rebuild"])  # Undisturbed, the fault does no harm.
+        trials = Trials(site, SCENARIOS["overflow"])  # Undisturbed, the fault does no harm.
         with pytest.raises(AssertionError):
             for commit in trials.commits:
                 trials.kill(commit)

@@ -303,7 +303,7 @@ class Match:
         key = f"--key {self.part.printer.identifier or 'COLUMN'}"
         return SourceError(
             f"{self.part.name} {what}. Nothing of it was added. If such rows are new ones, pass "
-            f"--as-new; to follow rows that change, load it into a new tree with {key}"
+            f"--as-new; to follow rows that change, give it to `birchdb rebuild` with {key}"
         )
 
 

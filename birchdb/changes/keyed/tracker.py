@@ -13,6 +13,7 @@ from birchdb.changes.inputs import Input
 from birchdb.changes.keyed import comparison
 from birchdb.changes.keyed.key_order import by_key_range
 from birchdb.changes.keyed.real_keys import respell_real_keys
+from birchdb.changes.keyed.stored import stored_pages
 from birchdb.changes.load import Load
 from birchdb.changes.parsed import ParsedRows, default_batch_size, read_whole
 from birchdb.changes.spool import Spool
@@ -22,7 +23,7 @@ from birchdb.handle.open_tree import OpenTree, Writer
 from birchdb.sources.interface import Batch
 from birchdb.sources.table import TableSource
 from birchdb.store.marks import KEYED_ROWS, rows_stamp, save_stamp
-from birchdb.store.rows import Keys, KeySet, RowStore, rows_per_page
+from birchdb.store.rows import Keys, KeySet, RowStore
 
 _FEW = 10  # Against this many times as many stored rows, it is quicker to look each key up.
 
@@ -46,18 +47,9 @@ class KeyedTracker:
         since = (position_of(KEYED_ROWS) or {}).get("stamp", 0)
         with self.tree.reading() as access:
             position = {"stamp": rows_stamp(access.tx, access.tree_id)}
-        results = work(self._stored_rows(since))
+        pages = stored_pages(self.tree.reading, since)
+        results = work(Batch(page.values, page.keys, page.weights) for page in pages)
         yield Span(KEYED_ROWS, results, None, position, not since, True, is_spooled=False)
-
-    def _stored_rows(self, stamp: int) -> Iterator[Batch]:
-        after = None
-        while True:
-            with self.tree.reading() as access:
-                page = access.rows.page(after, stamp, rows_per_page(access.record.shape))
-            if not len(page.entry_ids):
-                return
-            after = [key[-1:].tolist()[0] for key in page.keys]
-            yield Batch(page.values, page.keys, page.weights)
 
     def _of_source(self, found: Input, position_of: PositionOf, work: Work) -> Span:
         """Its snapshot's labels replace the tree's own; any other source's are added to them."""

@@ -60,11 +60,21 @@ class Postgres:
     def define_view(self, name: str, query: str, signature: str) -> None:
         """Replacing a view keeps its grants and dependents, but its options only if repeated."""
         kept = "SELECT array_to_string(reloptions, ', ') FROM pg_class WHERE oid = to_regclass(?)"
-        options = self._tx.scalar(kept, [f"{quote(self._tx.schema or '')}.{quote(name)}"])
+        full_name = f"{quote(self._tx.schema or '')}.{quote(name)}"
+        options = self._tx.scalar(kept, [full_name])
+        if self.describe(name) is not None:  # Only at the end may it gain columns.
+            was, now = self.columns_of(f"SELECT * FROM {full_name}"), self.columns_of(query)
+            if [*(was | now)] != [*now]:
+                query = f"SELECT {', '.join(map(quote, was | now))} FROM ({query}) q"
         view = quote(name) + (f" WITH ({options})" if options else "")
         self._tx.sql(f"CREATE OR REPLACE VIEW {view} AS {query}")
         if self.describe(name) == "":
             self._tx.sql(f"COMMENT ON VIEW {quote(name)} IS '{signature}'")
+
+    def columns_of(self, query: str) -> dict[str, int]:
+        """With their types."""
+        cursor = self._tx.sql(f"SELECT * FROM ({query}) q LIMIT 0")
+        return {column.name: column.type_code for column in cursor.description}
 
     def broken_by(self, dropped: str) -> str | None:
         """The server itself refuses to drop what a view needs."""

@@ -1,0 +1,1 @@
+"""Building a tree again, in a temporary database, and putting it in the old one's place."""

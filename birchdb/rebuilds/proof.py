@@ -1,0 +1,151 @@
+"""Showing that the sources hold just the tree's rows, so that none is lost or comes back.
+
+The tree, with whatever is new in the sources, must add up to what the sources alone give with its
+columns. That one test covers every way in which a row can have come or gone.
+"""
+
+import logging
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import numpy as np
+
+from birchdb.arrays import Floats
+from birchdb.errors import InvalidValueError, SourceError
+from birchdb.handle.open_tree import OpenTree
+from birchdb.rebuilds.origins import Origin
+from birchdb.rebuilds.scratch import blank_like, copy_of, feed, give_layout
+from birchdb.rebuilds.wish import unfitted
+from birchdb.results import format_figure
+from birchdb.sources.columns import listing
+from birchdb.store import marks
+from birchdb.store.records import RecordStore
+from birchdb.summaries.kinds import summary_of
+
+_ROUNDING = 1e-9
+_SINGLE_PRECISION = 2e-7  # Another format may hold the same rows as float32.
+_FEW_ENTRIES = 64
+
+_log = logging.getLogger("birchdb")
+
+
+class Totals(NamedTuple):
+    n: float
+    moments: Floats  # Each number's mean, and its deviation.
+
+    @classmethod
+    def of(cls, tree: OpenTree) -> "Totals":
+        with tree.reading() as access:
+            layout, n = access.record.shape, access.size().n
+            if not (layout.is_numeric and n):
+                return cls(n, np.empty((2, 0)))
+            moments = summary_of(access).moments()
+        return cls(n, np.array([moments["mean"], moments["spread"]])[:, layout.number_places])
+
+    def agree(self, other: "Totals") -> bool:
+        if abs(self.n - other.n) > _ROUNDING * self.n:
+            return False
+        blur = _SINGLE_PRECISION * np.abs(self.moments).sum(axis=0)
+        return bool((np.abs(self.moments - other.moments) <= blur).all())
+
+
+@dataclass
+class Proof:
+    tree: OpenTree
+    origins: Sequence[Origin]
+    gone: Sequence[str]
+
+    def require(self, new: OpenTree, *, is_read_alike: bool) -> None:
+        """`new` is made from these sources, and may have read them just as the tree does."""
+        before = held = Totals.of(self.tree)
+        try:
+            found = Totals.of(new) if is_read_alike else self._afresh()
+            if found.agree(held):
+                return
+            if found.agree(held := self._caught_up()):
+                _log.info(
+                    f"the sources' changes since the last ingest take the tree from "
+                    f"{format_figure(before.n)} rows to {format_figure(held.n)}"
+                )
+                return
+            fault = "the sources have other values than those that were counted"
+            if abs(found.n - held.n) > _ROUNDING * held.n:
+                fault = (
+                    f"the sources have {format_figure(found.n)} rows, where the tree would have "
+                    f"{format_figure(held.n)} after an ingest"
+                )
+        except SourceError as error:
+            fault = f"the sources cannot be compared with it ({_first_sentence(error)})"
+        if self._causes() or not self._gains_a_key(new):
+            raise self.refusal(fault)
+        # Following rows that have changed is what the key is asked for.
+        _log.warning(
+            f"the sources have changed since they were counted; the tree now has their "
+            f"{format_figure(Totals.of(new).n)} rows as they stand"
+        )
+
+    def refusal(self, fault: str) -> InvalidValueError:
+        causes = "".join(f"; {cause}" for cause in self._causes())
+        return InvalidValueError(
+            f"tree {self.tree.record.name!r} was not rebuilt, since {fault}{causes}. Give a SOURCE "
+            "that has just its rows, or pass --sources-only to take the sources as they are"
+        )
+
+    def no_sources(self) -> InvalidValueError:
+        causes = " and ".join(self._causes()) or "it has no stored source"
+        return InvalidValueError(
+            f"tree {self.tree.record.name!r} cannot read its rows again, since {causes}. Give them "
+            "as SOURCE; or, for fewer entries or a fresh scale, use condense"
+        )
+
+    def _afresh(self) -> Totals:
+        record = self.tree.record
+        assert record.settings
+        with ExitStack() as cleanup:
+            replay = blank_like(self.tree, cleanup, {})
+            settings = replace(record.settings, max_entries=_FEW_ENTRIES)
+            give_layout(replay, record.shape, unfitted(record.shape, settings))
+            for origin in self.origins:
+                options = replace(origin.options, max_missing=1)
+                try:
+                    feed(replay, origin, options)
+                except SourceError:  # It may have been counted that way. The totals will tell.
+                    feed(replay, origin, replace(options, as_new=True))
+            return Totals.of(replay)
+
+    def _caught_up(self) -> Totals:
+        with ExitStack() as cleanup:
+            copy = copy_of(self.tree, cleanup)
+            # A keyed tree keeps no account of what each earlier source gave, and needs none.
+            for origin in self.origins[-1:] if copy.record.shape.tracks_rows else self.origins:
+                feed(copy, origin, replace(origin.options, max_missing=1))
+            return Totals.of(copy)
+
+    def _gains_a_key(self, new: OpenTree) -> bool:
+        gains = new.record.shape.tracks_rows and not self.tree.record.shape.tracks_rows
+        return gains and Totals.of(new).n >= Totals.of(self.tree).n * (1 - _ROUNDING)
+
+    def _causes(self) -> list[str]:
+        """What is known of rows that the sources cannot give."""
+        with self.tree.reading() as access:
+            record, n = access.record, access.size().n
+            sources = RecordStore(access.tx, access.tree_id).sources()
+            counted = sum(mark.rows_done for mark in marks.all_marks(access.tx, access.tree_id))
+        forgotten = sum(source.n_forgotten for source in sources)
+        counted += sum(source.n_kept for source in sources)
+        has_unrecorded = n > counted + 0.5 and not (record.shape.tracks_rows or record.shape.weight)
+        causes = {
+            f"{listing(self.gone, 3)} cannot be found": self.gone,
+            f"{forgotten:,} rows were forgotten": forgotten,
+            "some of its rows were inserted from Python": has_unrecorded,
+            "it has merged other trees": record.merged,
+            "its weights have aged": record.aged_at is not None,
+        }
+        return [cause for cause, holds in causes.items() if holds]
+
+
+def _first_sentence(error: Exception) -> str:
+    """The rest is advice for an ingest."""
+    return str(error).partition(". ")[0]

@@ -1,0 +1,35 @@
+"""Databases that last for one job: an empty one, and a moment of another."""
+
+import copy
+import sqlite3
+from collections.abc import Iterator
+from contextlib import closing, contextmanager, nullcontext
+from typing import Any
+
+from sqlalchemy import create_engine
+from sqlalchemy.pool import StaticPool
+
+from birchdb.store.db.connection import Store
+
+
+@contextmanager
+def scratch_store() -> Iterator[Store]:
+    """SQLite keeps it in a temporary file without a name, so not even a kill leaves any of it."""
+    with closing(sqlite3.connect("", check_same_thread=False)) as connection:
+        connection.execute("PRAGMA cache_size = -65536")
+        engine = create_engine("sqlite://", creator=lambda: connection, poolclass=StaticPool)
+        with closing(Store(engine)) as store:
+            store.address = "the temporary database"
+            yield store
+
+
+@contextmanager
+def held_still(store: Store) -> Iterator[Store]:
+    """Every read of it sees one snapshot, whatever is written meanwhile."""
+    if store._has_one_connection:  # Which a snapshot would keep from every other use.
+        yield store
+        return
+    with store.read() as tx:
+        still: Any = copy.copy(store)
+        still.read = lambda: nullcontext(tx)
+        yield still

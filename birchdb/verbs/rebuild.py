@@ -1,0 +1,126 @@
+"""`rebuild`: the tree made again from its rows, with other options, as one switch."""
+
+import logging
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import replace
+from typing import Any
+
+from birchdb.changes.tracked import Tracked
+from birchdb.handle.job import Job
+from birchdb.handle.open_tree import OpenTree
+from birchdb.handle.tree_options import kind_of
+from birchdb.labels.renew import label_and_publish
+from birchdb.options import RUN_OPTIONS, ClusterOptions, ReadingOptions, split_options
+from birchdb.rebuilds.filling import from_sources, from_stored_rows, plan_on_stored_rows
+from birchdb.rebuilds.heirs import with_old_ids
+from birchdb.rebuilds.origins import Origin, Origins
+from birchdb.rebuilds.proof import Proof
+from birchdb.rebuilds.switch import Clocks, set_forward, switch
+from birchdb.rebuilds.wish import Wish
+from birchdb.results import Ingested, Labelled, Rebuilt
+from birchdb.runs.clustering import draft_run
+from birchdb.runs.draft import Draft
+from birchdb.runs.publish import latest, publish
+from birchdb.runs.request import Asked, ask
+from birchdb.sources.columns import listing
+from birchdb.store.db.connection import Duty
+from birchdb.store.marks import KEYED_ROWS
+
+_log = logging.getLogger("birchdb")
+
+
+def rebuild(tree: OpenTree, source: Any, options: dict[str, Any], sources_only: bool) -> Rebuilt:
+    reading, workers, columns, ingesting, shaping, clustering, labelling = split_options(
+        options, *RUN_OPTIONS
+    )
+    with (
+        Job(tree, "rebuild") as job,
+        tree.exclusive(Duty.SYNC),
+        tree.exclusive(Duty.PUBLISH),
+        ExitStack() as scratch,
+    ):
+        with tree.reading() as access:
+            clocks, labelled = Clocks.of(access), access.labels.generations()
+        wish = Wish(tree.record, columns, ingesting, shaping)
+        with ExitStack() as snapshots:
+            origins = Origins(tree, snapshots)
+            is_given = source is not None or reading.table or reading.query is not None
+            given = origins.given(source, reading, workers) if is_given else []
+            new, ingested, read = _fill(origins, wish, given, reading, scratch, sources_only)
+            set_forward(new, clocks)
+            labels = None
+            if clocks.run_id or clustering.given():
+                asked = _ask(tree, new, wish, clustering, labelling.passes)
+                draft = _draft(tree, new, asked, read)
+                if labelled or not clocks.run_id:
+                    labels = _label(new, draft, read, asked.options.get("passes", 0))
+                else:
+                    publish(new, draft, None)
+        with new.reading() as built, tree.writing() as writer:
+            switch(writer, built, clocks, keeps_merges=not sources_only)
+            tree.discard_cache()
+            job.count(writer, added=ingested.added, skipped=ingested.skipped)
+            size, now = writer.size(), {each.source for each in writer.labels.generations()}
+        now |= {KEYED_ROWS, *(file.name for each in read for file in each.files)}
+        if lost := sorted({each.source for each in labelled} - now):
+            _log.info(f"no labels go by {listing(lost, 3)} any more; `birchdb label` gives them")
+        run = replace(latest(tree), labelled=labels) if tree.record.run_id else None
+        return Rebuilt(size.n, size.n_entries, ingested, run)
+
+
+def _fill(
+    origins: Origins,
+    wish: Wish,
+    given: list[Origin],
+    reading: ReadingOptions,
+    scratch: ExitStack,
+    sources_only: bool,
+) -> tuple[OpenTree, Ingested, list[Origin]]:
+    """The new tree with its rows, and the sources that they came from."""
+    tree = origins.tree
+    reads_otherwise = reading.given().keys() - {"source_db"}
+    if not (given or reads_otherwise or sources_only) and (plan := plan_on_stored_rows(tree, wish)):
+        return *from_stored_rows(tree, wish, plan, scratch), []
+    as_before = given or origins.known(ReadingOptions(source_db=reading.source_db))
+    read = given or (origins.known(reading) if reads_otherwise else as_before)
+    proof = Proof(tree, as_before, origins.gone)
+    if not read:
+        raise proof.no_sources()
+    new, ingested = from_sources(tree, wish, read, scratch, is_checked=not sources_only)
+    if not sources_only:
+        is_alike = wish.keeps_layout and read is as_before and not wish.ingesting.given()
+        proof.require(new, is_read_alike=is_alike)
+    elif origins.gone:
+        _log.warning(f"{listing(origins.gone, 3)} cannot be found, and was left out")
+    return new, ingested, read
+
+
+def _ask(
+    tree: OpenTree, new: OpenTree, wish: Wish, given: ClusterOptions, passes: int | None
+) -> Asked:
+    """Another kind of tree has other methods."""
+    return ask(new if wish.changes_kind else tree, given, passes, kind=kind_of(wish.tree_options))
+
+
+def _draft(tree: OpenTree, new: OpenTree, asked: Asked, read: Sequence[Origin]) -> Draft:
+    if not tree.record.run_id:
+        return draft_run(new, asked)
+    with tree.reading() as access:
+        k = asked.size(access.published_run())["k"]
+    draft = draft_run(new, replace(asked, options=asked.options | ({"k": k} if k else {})))
+    draft = replace(draft, record=replace(draft.record, options=asked.options))
+    return with_old_ids(tree, new, draft, read)
+
+
+def _label(new: OpenTree, draft: Draft | None, read: Sequence[Origin], passes: int) -> Labelled:
+    sources = [(each.found, each.scheduler) for each in reversed(read)]
+    reports = []
+    for source in [()] if new.record.shape.tracks_rows else sources:
+        with ExitStack() as cleanup:
+            rows = Tracked(new, cleanup, *source)
+            reports.append(label_and_publish(new, rows, draft, None, passes))
+        draft = None
+    counts = ("labelled", "skipped", "outliers")
+    totals: dict[str, Any] = {name: sum(getattr(each, name) for each in reports) for name in counts}
+    return replace(reports[0], **totals)
