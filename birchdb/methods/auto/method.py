@@ -39,9 +39,11 @@ def cluster(entries: Entries, request: Request) -> Clustering:
     else:
         clustering = _by_centers(entries, survey, place, answer, shift)
     finding = Finding(answer.structure, _clarity(survey, answer))
-    return replace(
-        clustering, finding=finding, k_scores=(answer.k == fresh.k and fresh.k_scores) or {}
-    )
+    low, high = request.bounds
+    scores = {answer.k: finding.clarity}
+    if fresh.k_scores and fresh.k == answer.k:
+        scores = {k: score for k, score in fresh.k_scores.items() if low <= k <= high}
+    return replace(clustering, finding=finding, k_scores={} if request.k else scores)
 
 
 def _by_centers(

@@ -1,5 +1,7 @@
 """`graph`: communities in the entries' neighbour graph."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from birchdb.arrays import Ints
@@ -27,7 +29,8 @@ def cluster(entries: Entries, request: Request) -> Clustering:
         labels = _carried_on(
             survey, steady.Kept.of(survey, request.earlier, place), groups, request
         )
-    return by_entries(entries, survey, place, labels)
+    scores = {} if request.k else {int(labels.max()) + 1: Groups.of(survey, labels).clarity}
+    return replace(by_entries(entries, survey, place, labels), k_scores=scores)
 
 
 def survey_of(entries: Entries, request: Request) -> tuple[Survey | None, Ints]:
