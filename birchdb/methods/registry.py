@@ -38,6 +38,7 @@ class Method:
     per_column: bool = False  # Its entries come with `column_ssd`.
     centre_based: bool = False  # Prototype i is cluster i's mean.
     guards_sizes: bool = False  # It sees to light clusters and `min_size` by itself.
+    keeps_choosing: bool = False  # With no k given, each run chooses it, and not only the first.
     takes_k: bool = True
     takes_distance: bool = False
 
@@ -155,11 +156,13 @@ def _rock_options(kind: str) -> dict[str, Any]:
     return {"theta": 0.25 if kind == "baskets" else 0.5, "assign": "rock", "neighbors": 5}
 
 
+_on_graph = partial(Method, size=partial(_all_pairs_size, work=1e11), keeps_choosing=True)
 _hierarchy = partial(Method, size=matrix_size, guards_sizes=True, takes_distance=True)
 
 METHODS = {
     method.name: method
     for method in (
+        _on_graph("auto", _lazily("auto.method")),
         Method("kmeans", _lazily("kmeans.method"), _at_most(50_000), centre_based=True),
         Method("kmedoids", _lazily("kmedoids"), matrix_size),
         _hierarchy("ward", _lazily("hierarchy.linkage", "ward")),
@@ -174,6 +177,7 @@ METHODS = {
             partial(_all_pairs_size, work=3.2e9),
             takes_distance=True,
         ),
+        _on_graph("graph", _lazily("graph.method")),
         Method("chameleon", _lazily("chameleon.method"), _all_pairs_size),
         Method(
             "gmm",
@@ -181,6 +185,7 @@ METHODS = {
             _at_most(20_000),
             "mixture.Mixture",
             lambda kind: {"covariance": "auto"},
+            keeps_choosing=True,
             per_column=True,
         ),
         Method(

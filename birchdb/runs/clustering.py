@@ -12,6 +12,7 @@ from birchdb.methods.hierarchy.cuts import cut
 from birchdb.methods.interface import Clustering, Request
 from birchdb.progress import track
 from birchdb.runs.draft import Draft, Predecessor, cluster_rows
+from birchdb.runs.earlier import earlier_of
 from birchdb.runs.hierarchy import hierarchy_columns, read_linkage, stored_leaves
 from birchdb.runs.request import Asked
 from birchdb.store.runs import RunRecord
@@ -30,13 +31,15 @@ def draft_run(tree: OpenTree, asked: Asked) -> Draft:
             summary_of(writer).prepare()
     with tree.reading() as access:
         access.require_rows()
-        before = Predecessor.read(access, with_model=method.categorical)
+        before = Predecessor.read(access, with_model=method.categorical or method.keeps_choosing)
         leaves = summary_of(access).leaves(method, tree.cached_entries)
     if "clusterer" in options and (leaves.factors == 1).all():
         # Its metric may be one of angles, which a shift would change.
         leaves = replace(leaves, origin=np.zeros_like(leaves.origin))
     warm = leaves.warm_centers(before) if before.run and not options.get("fresh") else None
     request = _request(asked, before.run, leaves, warm)
+    if warm is not None:
+        request = replace(request, earlier=earlier_of(before, leaves, method.name))
     with track(f"Clustering {len(leaves.weights):,} {leaves.unit} by {method.name}"):
         clustering = method.cluster(leaves.for_method, request)
     return _draft(asked, before, leaves, clustering)
@@ -87,6 +90,8 @@ def _draft(asked: Asked, before: Predecessor, leaves: Leaves, clustering: Cluste
         leaves.origin.tolist(),
         leaves.factors.tolist(),
     )
+    if clustering.finding:
+        record = replace(record, **clustering.finding._asdict())
     assignments = {
         "entry_id": leaves.entry_ids,
         "leaf": leaves.leaf_of_entry,

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from birchdb.errors import ConflictError
 from birchdb.handle.open_tree import Access, OpenTree, Writer
-from birchdb.results import Run
+from birchdb.results import Run, describe_finding
 from birchdb.store.schema import tables
 
 if TYPE_CHECKING:
@@ -95,6 +95,7 @@ def describe_run(access: Access) -> Run:
     shown = {name: value for name, value in vars(run).items() if name in Run.__dataclass_fields__}
     return Run(
         **shown,
+        finding=describe_finding(run.structure, run.clarity, run.k),
         columns=access.record.shape.feature_names,
         clusters=rows(tables.clusters),
         lineage=rows(tables.lineage),

@@ -9,7 +9,7 @@ import numpy as np
 from birchdb import clock
 from birchdb.cf.features import Features
 from birchdb.encoding.encoder import counted
-from birchdb.errors import SourceError
+from birchdb.errors import InvalidValueError, SourceError
 from birchdb.handle.open_tree import Access, OpenTree
 from birchdb.methods.interface import Clustering, Entries, Prototypes
 from birchdb.methods.models.prototypes import NearestPrototype
@@ -31,7 +31,13 @@ _NEARLY_ALL = 0.999
 def successor(access: Access) -> Draft:
     """The published run again under the next id, to be refined."""
     run = access.published_run()
-    require_centres(run.method)
+    if run.structure == "graph":
+        raise InvalidValueError(
+            "passes move centres, and auto chose clusters that have none; "
+            "use run with --passes, which keeps to centres"
+        )
+    if run.structure is None:
+        require_centres(run.method)
     clusters = access.runs.rows(tables.clusters, run.run_id)
     links = [Link(row["cluster_id"], row["cluster_id"], row["n"], "continued") for row in clusters]
     scores = {row["k"]: row["score"] for row in access.runs.rows(tables.k_scores, run.run_id)}

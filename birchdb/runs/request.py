@@ -18,10 +18,15 @@ class Asked:
     options: dict[str, Any]  # As a run records them.
 
     def size(self, previous: RunRecord | None) -> dict[str, Any]:
-        """The k, range of k or distance to aim for. With none given, the last run's k holds."""
+        """The k, range of k or distance to aim for. With none, the last run's k may hold."""
         k, distance = self.options.get("k"), self.options.get("distance_threshold")
         is_free = k is None and distance is None and self.method.takes_k
-        if is_free and previous and "clusterer" not in self.options:
+        if (
+            is_free
+            and previous
+            and not self.method.keeps_choosing
+            and "clusterer" not in self.options
+        ):
             k = previous.k
         return {
             "k": k if isinstance(k, int) else None,
@@ -42,8 +47,10 @@ def ask(
         with tree.reading() as access:
             stored = access.published_run().options if access.record.run_id else {}
     kind = tree.record.layout.kind if tree.record.layout else kind
-    stored = {"method": "kmeans" if kind == "numeric" else "rock", "seed": 0, **stored}
+    stored = {"method": "auto" if kind == "numeric" else "rock", "seed": 0, **stored}
     new = given.given() | ({} if passes is None else {"passes": passes})
+    if new.keys() & _SIZES and stored["method"] == _default_for(stored):
+        new = {"method": _default_for(new), **new}
     if "clusterer" in stored and new.get("method", stored["method"]) == stored["method"]:
         raise InvalidValueError(
             f"the last run used scikit-learn's {stored['method']}, which is not stored; "
@@ -61,7 +68,7 @@ def ask(
         outdated |= {"distance_threshold", "clusterer", "passes"}
     if new.keys() & {"clusterer", *_SIZES}:
         outdated |= _SIZES
-    if not method.takes_k:
+    if not method.takes_k or (method.name == "auto" != stored["method"]):
         outdated.add("k")
     if "clusterer" in new:
         outdated.add("min_size")
@@ -72,6 +79,11 @@ def ask(
         if not options.get(name):
             options.pop(name, None)
     return _validated(Asked(method, options))
+
+
+def _default_for(options: dict[str, Any]) -> str:
+    is_fixed = isinstance(options.get("k"), int) or "distance_threshold" in options
+    return "kmeans" if is_fixed else "auto"
 
 
 def _not_taken(option: str, method: Method, kind: str) -> InvalidValueError:
@@ -90,7 +102,7 @@ def _validated(asked: Asked) -> Asked:
         raise InvalidValueError(
             f"{method.name} takes a k or auto, and no range, distance_threshold or passes"
         )
-    if "passes" in asked.options:
+    if "passes" in asked.options and method.name != "auto":  # It then keeps to centres.
         require_centres(method.name)
     return asked
 

@@ -32,6 +32,8 @@ class RunRecord:
     silhouette: float | None
     origin: list[float]  # Scaled units are (value - origin) * factors.
     factors: list[float]
+    structure: Any = None  # With the clarity, what `auto` found.
+    clarity: float | None = None
 
 
 class RunStore:
