@@ -207,6 +207,15 @@ def test_an_appended_table_is_read_again_and_can_become_keyed(db, database_url, 
     require_totals(tree, np.array(query(database_url, "SELECT a, b, c FROM p")))
 
 
+def test_a_query_is_read_again_and_its_clusters_are_chosen_again(db, database_url):
+    fill(database_url, rows := people())
+    db.run("t", query="SELECT * FROM p WHERE id > 10", columns=["a", "b"])
+    before = labels(database_url)
+    assert db.tree("t").rebuild(columns=[*"abc"]).run.method == "auto"
+    holds(db.tree("t"), rows[10:])
+    assert labels(database_url) == before and is_at_rest(db.tree("t"))
+
+
 def test_a_pruned_table_is_refused(sqlite, tmp_path):
     fill(url := str(tmp_path / "only.db"), people())
     sqlite.run("t", table="p", cursor="id", **AB)

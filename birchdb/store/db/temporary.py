@@ -3,13 +3,15 @@
 import copy
 import sqlite3
 from collections.abc import Iterator
-from contextlib import closing, contextmanager, nullcontext
+from contextlib import closing, contextmanager, suppress
+from functools import partial
 from typing import Any
 
 from sqlalchemy import create_engine
 from sqlalchemy.pool import StaticPool
 
 from birchdb.store.db.connection import Store
+from birchdb.store.db.transaction import Transaction
 
 
 @contextmanager
@@ -31,5 +33,24 @@ def held_still(store: Store) -> Iterator[Store]:
         return
     with store.read() as tx:
         still: Any = copy.copy(store)
-        still.read = lambda: nullcontext(tx)
+        still.read = partial(_step, tx)
         yield still
+
+
+@contextmanager
+def _step(tx: Transaction) -> Iterator[Transaction]:
+    """It ends as a reading transaction does, without its settings and temporary views."""
+    tx.sql("SAVEPOINT birchdb_step")
+    try:
+        yield tx
+    except Exception:
+        with suppress(Exception):  # The first error is the one to report.
+            _undo_step(tx)
+        raise
+    _undo_step(tx)
+
+
+def _undo_step(tx: Transaction) -> None:
+    tx.close_cursors()
+    tx.sql("ROLLBACK TO birchdb_step")
+    tx.sql("RELEASE birchdb_step")
