@@ -134,7 +134,7 @@ class ArraySource(TabularSource):
         return column if self._is_numeric else None
 
     def batches(self, selection: Selection) -> Iterator[Batch]:
-        if self._is_numeric and selection == Selection(tuple(self._names)):
+        if self._is_numeric and not self._na.numbers and selection == Selection(tuple(self._names)):
             return (Batch(np.require(part, np.float64, ["C", "A", "E"])) for part in self._parts())
         return super().batches(selection)
 

@@ -34,8 +34,7 @@ def open_workbook(path: Path, options: ReadOptions, name: str) -> TabularSource:
             sheet = _choose_sheet(workbook, options.sheet, name)
     except (CalamineError, OSError) as error:
         raise SourceError(
-            f"cannot read {name} as a workbook ({error}); "
-            "save the table as CSV, or unpack the file if it is a zip archive"
+            f"cannot read {name} as a workbook ({error}); save it again, or save the table as CSV"
         ) from error
     if sheet.start is None:
         raise SourceError(f"sheet {sheet.name!r} of {name} is empty")

@@ -46,6 +46,12 @@ def hash_values(values: Raw | NDArray[Any]) -> Hashes:
     return _hash_texts(raw.packed())
 
 
+def compile_ahead() -> None:
+    """Before a table is opened, so that no transaction waits on a new install."""
+    for values in (np.zeros(1), np.zeros(1, np.int64), np.array([""], object)):
+        hash_values(values)
+
+
 def _hash_typed(typed: Typed) -> Hashes:
     array, kind = typed.array, typed.array.dtype.kind
     if kind == "f":

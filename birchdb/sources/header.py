@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from itertools import pairwise
 
 from birchdb.errors import SourceError
+from birchdb.sources.identifiers import is_identifier_name
 from birchdb.sources.numerals import is_meant_as_number, is_missing, is_whole
 from birchdb.sources.read_options import ReadOptions
 from birchdb.sources.tabular import MAX_COLUMNS, too_many_columns
@@ -106,8 +107,7 @@ class _Table:
             if not any(row[-1].strip() for row in self.body):
                 return [*fields, ""]
             labels = [row[0].strip() for row in self.body]
-            # R names no column for its row numbers.
-            if len(labels) > 2 and all(map(str.isdecimal, labels)) and _step(labels) == 1:
+            if _are_row_names(labels, fields[0]):
                 return ["", *fields]
         return fields
 
@@ -156,6 +156,16 @@ class _Table:
             return not any(map(_is_year, below))
         is_unlike = not all(map(is_whole, below)) or not self.rows[top][0].strip()
         return numbers[0] == "0" and _step(numbers) == 1 and is_unlike
+
+
+def _are_row_names(labels: list[str], first_name: str) -> bool:
+    """R gives them no heading. They all differ, and are words or the rows' numbers."""
+    if len(labels) < 3 or len(set(labels)) < len(labels):
+        return False
+    if all(map(str.isdecimal, labels)):
+        return _step(labels) == 1
+    is_heading = is_identifier_name(first_name) or first_name.lower().endswith("name")
+    return not (is_heading or all(map(is_meant_as_number, labels)))
 
 
 def _rank_as_header(row: Row) -> tuple[bool, int]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -18,7 +19,12 @@ if TYPE_CHECKING:
 
     from birchdb.sources.interface import Source
 
-_SIGNATURES = {b"PAR1": "parquet", b"\x93NUMPY": "npy", b"PK\x03\x04": "xlsx", b"\xd0\xcf": "xlsx"}
+_SIGNATURES = {
+    rb"PAR1(?![^\0-\x08\x0e-\x1f]*[\r\n])": "parquet",  # Unless a line of text begins so.
+    rb"\x93NUMPY": "npy",
+    rb"PK\x03\x04": "zip",
+    rb"\xd0\xcf\x11\xe0": "xlsx",
+}
 _SUFFIXES = {"ndjson": "jsonl", "json": "jsonl", "pq": "parquet"} | {f: f for f in FORMATS}
 _DEFAULTS = ReadOptions()
 
@@ -99,8 +105,11 @@ def _open_path(typed: str, options: ReadOptions, name: str) -> Source:
         from birchdb.sources.text.json_lines import JsonLinesSource
 
         return JsonLinesSource(text, options)
+    from birchdb.sources.text.arff import ArffSource, looks_like_arff
     from birchdb.sources.text.delimited import open_delimited
 
+    if file_format == "arff" or looks_like_arff(text.head):
+        return ArffSource(text, options)
     return open_delimited(text, options)
 
 
@@ -113,8 +122,12 @@ def _format_of(path: Path, typed: str, options: ReadOptions, name: str) -> str |
     if not path.is_file():
         raise SourceError(f"{name} is not a regular file; to read a pipe, pass - as the source")
     with path.open("rb") as file:
-        start = file.read(8)
+        start = file.read(2**16)
     if not start:
         raise SourceError(f"{name} is empty")
-    signed = next((found for mark, found in _SIGNATURES.items() if start.startswith(mark)), None)
+    signed = next((found for mark, found in _SIGNATURES.items() if re.match(mark, start)), None)
+    if signed == "zip":
+        from birchdb.sources.text.archive import is_workbook
+
+        return options.format or ("xlsx" if is_workbook(path) else None)
     return options.format or signed or _SUFFIXES.get(path.suffix[1:].lower())

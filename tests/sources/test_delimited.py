@@ -5,6 +5,7 @@ import io
 import json
 import lzma
 import random
+import zipfile
 
 import numpy as np
 import pandas as pd
@@ -20,6 +21,15 @@ CLEAN = "name,größe,spend\nZoë,25,1200.5\nBob,61,-3.25\nAnn,33,\nDee,47,8\n"
 ROWS = [[25, 1200.5], [61, -3.25], [33, None], [47, 8]]
 BODY = CLEAN.partition("\n")[2]
 GERMAN = CLEAN.replace(",", ";").replace(".", ",")
+
+
+def zipped(members):
+    content = io.BytesIO()
+    with zipfile.ZipFile(content, "w", zipfile.ZIP_DEFLATED) as archive:
+        for name, text in members.items():
+            archive.writestr(name, text)
+    return content.getvalue()
+
 
 SAVED_AS = {
     "clean": CLEAN,
@@ -49,6 +59,27 @@ SAVED_AS = {
     "group names": ",Values,\n" + CLEAN,
     **{f"missing as {w}": CLEAN.replace("33,", f"33,{w}") for w in ("NA", "n/a", "NULL", "?")},
     **{name: CLEAN.encode(name) for name in ("utf-8-sig", "utf-16", "utf-16-le", "cp1252")},
+    "doubled tab": CLEAN.replace(",", "\t").replace("Bob\t", "Bob\t\t"),
+    "doubled tab in the header": CLEAN.replace(",", "\t").replace("name\t", "name\t\t"),
+    "money": CLEAN.replace("1200.5", '"$1,200.50"')
+    .replace("-3.25", "($3.25)")
+    .replace(",8", ",$8"),
+    "euros": GERMAN.replace("1200,5", "1.200,50 €")
+    .replace("-3,25", "-3,25 €")
+    .replace(";8", ";8 €"),
+    "zip": zipped({"data/a.csv": CLEAN, "__MACOSX/data/._a.csv": "", "README.txt": "Hello"}),
+    "zip of utf-16": zipped({"export.txt": CLEAN.encode("utf-16")}),
+    "arff": "% By hand\n@RELATION r\n@attribute name string\n@ATTRIBUTE 'größe' REAL\n"
+    + "@attribute spend numeric\n\n@data\n"
+    + BODY.replace("33,", "33,?"),
+    "R, with row names": "größe spend\n" + BODY.replace("33,", "33,NA").replace(",", " "),
+    "R, with tabs": "größe\tspend\n" + BODY.replace(",", "\t").replace("33\t", "33\tNA"),
+    "R, with spaces in row names": "größe spend\n"
+    + BODY.replace("33,", "33,NA")
+    .replace(",", " ")
+    .replace("Bob", "Fiat 128")
+    .replace("Dee", "D e e"),
+    "PAR1": CLEAN.replace("name", "PAR1"),
     **{module.__name__: module.compress(CLEAN.encode()) for module in (gzip, bz2, lzma)},
 }
 
@@ -81,6 +112,14 @@ def test_a_file_reads_the_same_however_it_was_saved(tmp_path, variant):
         ('"a\nb",c\n1,2\n', ["a\nb", "c"], [[1, 2]]),
         ("full name,age\nAnn Lee,3\nBo Li,4\n", ["age"], [[3], [4]]),
         ("t,v\nx^,1\n", ["v"], [[1]]),
+        (
+            "1\t\t2\n3\t4\n5\t6\n7\t\t8\n9\t1\n",
+            ["x0", "x1"],
+            [[1, 2], [3, 4], [5, 6], [7, 8], [9, 1]],
+        ),
+        ("a t u\np 1 x y\nq 2 x y\nr 3 x z\n", ["a"], [[1], [2], [3]]),
+        ("mass\n12 kg\n13 kg\n14 kg\n", ["mass"], [[12], [13], [14]]),
+        ("price\n€ 5,50\n€ 6,25\n€ 7,00\n", ["price"], [[5.5], [6.25], [7]]),
     ],
 )
 def test_the_header_is_told_from_the_data(tmp_path, content, names, rows):
@@ -213,6 +252,12 @@ def test_what_the_csv_module_writes_comes_back(tmp_path, small_blocks, seed):
         (b"a,b\n" + b"1,x\n" * 100_000 + b"1,\xe9\n", "--encoding"),
         (b"\x89PNG\r\n\x1a\n" + bytes(range(256)), "image/png"),
         (b"PK\x03\x04 no more", "workbook"),
+        (zipped({"a.csv": CLEAN, "b.csv": CLEAN}), "zip archive of 'a.csv', 'b.csv'"),
+        (zipped({"a.csv": CLEAN * 9}).replace(b"a.csv", b"b.csv", 1), "cannot read"),
+        (b"@relation r\n@attribute a real\n", "@data"),
+        (b"@relation r\n@attribute a real\n@data\n{1 5}\n", "line 4: there is no attribute"),
+        (b"a\tb\tc\n1\t2\t3\n1\t\t\t3\n4\t5\t6\n", "line 3 has 4 field"),
+        (b"name,age\nAnn,3,50\nBob,4,60\nCy,5,70\n", "line 2 has 3 field"),
         (b"PAR1 no more", "Parquet"),
         (b"\x93NUMPY no more", "NumPy"),
         (b"1," * 70_000, "columns"),
@@ -232,6 +277,22 @@ def test_a_path_is_local_and_literal(tmp_path):
     with pytest.raises(SourceError, match="not a URL") as caught:
         open_source("nothing://user:secret@invalid/data.csv")
     assert "secret" not in str(caught.value)
+
+
+@pytest.mark.parametrize("delimiter", "^~:!\x01")
+def test_any_delimiter_can_be_given(tmp_path, delimiter):
+    path = saved(tmp_path, "x,y\n1,2\n3,4\n".replace(",", delimiter))
+    assert read(path, delimiter=delimiter) == (["x", "y"], [[1, 2], [3, 4]])
+
+
+def test_arff_has_quotes_comments_classes_and_sparse_rows(tmp_path, small_blocks):
+    head = "@relation r\n@attribute a numeric\n@attribute 'the name' string\n"
+    head += "@attribute class{0,1}\n@attribute b integer\n@data\n" + "1,x,1,2\n" * 60
+    rows = "% 1,2\n1.5, 'O\\'Neil, 5%', 0, 3 % why\n\n{1 'a b', 3 4}\n?,?,1,5\n%\n"
+    path = saved(tmp_path, head + rows)
+    assert read(path) == (["a", "b"], [[1, 2]] * 60 + [[1.5, 3], [0, 4], [None, 5]])
+    found = read_text(path, ["the name", "class"])[1][-3:]
+    assert found == [["O'Neil, 5%", "0"], ["a b", "0"], [None, "1"]]
 
 
 def test_an_encoding_can_be_given(tmp_path):

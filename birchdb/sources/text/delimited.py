@@ -18,12 +18,19 @@ from birchdb.errors import SourceError
 from birchdb.forks import is_polars_usable
 from birchdb.sources.background import map_ahead, read_ahead
 from birchdb.sources.header import Header, find_header
-from birchdb.sources.numerals import NumberStyle
+from birchdb.sources.numerals import NumberStyle, is_meant_as_number
 from birchdb.sources.raw import Raw
 from birchdb.sources.read_options import ReadOptions
 from birchdb.sources.series import FieldsRaw, PolarsRaw
 from birchdb.sources.tabular import BASKET_COLUMN, Chunk, TabularSource, Wanted
-from birchdb.sources.text.fields import Records, find_basket_delimiter, find_delimiter, head_records
+from birchdb.sources.text.fields import (
+    Records,
+    find_basket_delimiter,
+    find_delimiter,
+    head_records,
+    usual_width,
+    width_beside_row_names,
+)
 from birchdb.sources.text.file import Lines, TextFile
 
 BLOCK_BYTES = 4 * 2**20
@@ -66,11 +73,14 @@ class BasketSource(TabularSource):
 
 
 class DelimitedSource(TabularSource):
+    _odd_marks: tuple[bytes, ...] = ()  # Polars would misread a block that has one.
+
     def __init__(self, text: TextFile, options: ReadOptions, delimiter: str) -> None:
         super().__init__(options, text.name)
         self._text = text
         self._delimiter = delimiter
         self._has_semicolons = delimiter == ";"
+        self._named_width = 0  # Of the rows, if they begin with names that may hold spaces.
         self._layout = self._find_layout()
         self.is_named = self._layout.is_named
         self._lacks_header = not self.is_named
@@ -82,6 +92,11 @@ class DelimitedSource(TabularSource):
     def _find_layout(self) -> Header:
         """With `start` in lines, which a quoted line break makes more than records."""
         rows, last_lines = head_records(self._text.head, self._delimiter, self.name)
+        if self._delimiter == " " and self._options.header is not False:
+            self._named_width = width_beside_row_names(rows)
+        if self._delimiter == "\t" or self._named_width:
+            width = self._named_width or usual_width(rows)
+            rows = [self._mended(row, width) for row in rows]
         layout = find_header(rows, self._options, self.name)
         return replace(layout, start=[0, *last_lines][layout.start])
 
@@ -136,7 +151,7 @@ class DelimitedSource(TabularSource):
     def _parse_quickly(
         self, block: bytes, direct: set[int], request: Wanted
     ) -> pl.DataFrame | None:
-        if not is_polars_usable():
+        if not is_polars_usable() or any(mark in block for mark in self._odd_marks):
             return None
         if self._delimiter == " ":
             block = _single_spaced(block)
@@ -201,7 +216,7 @@ class DelimitedSource(TabularSource):
     def _split(self, block: bytes, request: Wanted, lines: Lines, line: int) -> tuple[Chunk, int]:
         """The chunk, and the number of the last line read."""
         text = block[len(self._header) :].decode()
-        records = Records(text, self._delimiter, name=self.name, lines_before=line, more=lines)
+        records, last_line = self._records(text, line, lines)
         width = len(self._names)
         rows, row_lines = [], []
         for first, row in records:
@@ -209,11 +224,28 @@ class DelimitedSource(TabularSource):
                 rows.append(row if len(row) == width else self._fitted(row, first))
                 row_lines.append(first)
         columns = {p: Raw.of([row[p].strip() for row in rows]) for p in request.positions}
-        return Chunk(len(rows), columns, row_lines, rows[-1] if rows else ()), records.line
+        return Chunk(len(rows), columns, row_lines, rows[-1] if rows else ()), last_line
+
+    def _records(
+        self, text: str, line: int, more: Lines
+    ) -> tuple[list[tuple[int, list[str]]], int]:
+        """Each with its first line, and then the number of the last line read."""
+        records = Records(text, self._delimiter, name=self.name, lines_before=line, more=more)
+        return list(records), records.line
+
+    def _mended(self, row: list[str], width: int) -> list[str]:
+        """A row that is too long only for the spaces in its name, or for a doubled tab."""
+        if (n_extra := len(row) - width) <= 0:
+            return row
+        if self._named_width and not is_meant_as_number(row[0]):
+            return [" ".join(row[: n_extra + 1]), *row[n_extra + 1 :]]
+        filled = [field for field in row if field.strip()]
+        return filled if self._delimiter == "\t" and len(filled) == width else row
 
     def _fitted(self, row: list[str], line: int) -> list[str]:
         """A row may differ from the header only by delimiters at the end."""
         width = len(self._names)
+        row = self._mended(row, width)
         lacks_nothing = all(name.startswith("Unnamed: ") for name in self._names[len(row) :])
         if lacks_nothing and not "".join(row[width:]).strip():
             return (row + [""] * width)[:width]

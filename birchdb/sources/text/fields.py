@@ -11,8 +11,9 @@ from itertools import islice
 from birchdb.errors import SourceError
 from birchdb.limits import MAX_LINE_BYTES
 from birchdb.sources.header import HEAD_ROWS
-from birchdb.sources.numerals import is_meant_as_number
+from birchdb.sources.numerals import is_meant_as_number, is_missing, plain
 from birchdb.sources.text.file import Lines
+from birchdb.sources.units import undressed
 
 _DELIMITERS = "\t;|, "
 
@@ -88,6 +89,9 @@ def head_records(head: str, delimiter: str, name: str) -> tuple[list[list[str]],
 def find_delimiter(head: str, name: str) -> str:
     """The one that gives most rows the same number of fields, and then the most numbers."""
     best, best_score = "\t", (0, 0.0)
+    lines = list(filter(None, map(plain, head.splitlines()[1:HEAD_ROWS])))
+    if lines and all(undressed(line) or is_missing(line) for line in lines):
+        return best  # One column, of such values as 12 kg or € 5,50.
     for delimiter in _DELIMITERS:
         if delimiter not in head:
             continue
@@ -98,12 +102,37 @@ def find_delimiter(head: str, name: str) -> str:
         n_alike = max(widths.values(), default=0)
         sample = [field for row in rows[-10:] for field in row[:50] if field.strip()]
         share = sum(map(is_meant_as_number, sample)) / max(1, len(sample))
-        is_plausible = 2 * widths.total() >= len(rows) and (delimiter != " " or share >= 0.4)
+        has_row_names = widths[len(rows[0]) + 1] == len(rows) - 1 > 2 and len(rows[0]) > 1
+        is_plausible = 2 * widths.total() >= len(rows)
+        is_plausible &= delimiter != " " or share >= 0.4 or (has_row_names and share > 0)
         # Spaces part the thousands in 1 234,5 but also the fields in "1, 2": they lose ties.
         score = (n_alike, 0.0 if delimiter == " " else share)
         if is_plausible and score > best_score:
             best, best_score = delimiter, score
     return best
+
+
+def usual_width(rows: list[list[str]]) -> int:
+    """The commonest; of those that tie the least, since a doubled tab only adds to it."""
+    widths = Counter(len(row) for row in rows if "".join(row).strip())
+    return max(widths, key=lambda width: (widths[width], -width), default=0)
+
+
+def width_beside_row_names(rows: list[list[str]]) -> int:
+    """R writes unquoted row names, such as Mazda RX4, and no name for their column. 0 if not so."""
+    header, *body = [row for row in rows if row] or [[]]
+    width = len(header)
+
+    def are_numbers(fields: list[str]) -> bool:
+        return all(is_meant_as_number(field) or is_missing(field) for field in fields)
+
+    if not body or any(map(is_meant_as_number, header)) or header[0].startswith("#"):
+        return 0
+    is_ragged = len(set(map(len, body))) > 1
+    fits = all(
+        len(row) > width and are_numbers(row[-width:]) and not are_numbers(row[:1]) for row in body
+    )
+    return width + 1 if is_ragged and fits else 0
 
 
 def find_basket_delimiter(head: str) -> str:

@@ -9,6 +9,7 @@ import logging
 import lzma
 import re
 import sys
+import zipfile
 import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -20,9 +21,11 @@ import chardet
 from birchdb.errors import SourceError
 from birchdb.limits import MAX_LINE_BYTES
 from birchdb.sources.read_options import ReadOptions
+from birchdb.sources.text.archive import open_member
 
 _HEAD_BYTES = 2**17
 _ENCODINGS = ["ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"]
+_ZIP = b"PK\x03\x04"
 _OPENERS: dict[bytes, Callable[..., Any]] = {
     rb"\x1f\x8b": gzip.open,
     rb"BZh\d1AY": bz2.open,
@@ -36,7 +39,7 @@ def is_plain(path: Path) -> bool:
     """Neither compressed nor in an encoding of several bytes a letter."""
     with path.open("rb") as file:
         start = file.read(256)
-    return not _opener_for(start) and b"\0" not in start
+    return not (_opener_for(start) or start.startswith(_ZIP)) and b"\0" not in start
 
 
 def _opener_for(start: bytes) -> Callable[..., Any] | None:
@@ -131,7 +134,11 @@ class TextFile:
     @contextmanager
     def _open_bytes(self, start: int = 0) -> Iterator[IO[bytes]]:
         with io.FileIO(self._path) as raw:
-            opener = _opener_for(raw.read(8))
+            if (signature := raw.read(8)).startswith(_ZIP):
+                with open_member(raw, self.name) as member:
+                    yield io.BufferedReader(member)  # type: ignore[type-var]
+                return
+            opener = _opener_for(signature)
             file = io.BufferedReader(_Range(raw, start, self._stop))
             with opener(file, "rb") if opener else file as opened:
                 yield opened
@@ -149,5 +156,5 @@ class TextFile:
             raise SourceError(
                 f"{self.name} is cut short: its compressed data ends early"
             ) from error
-        except (OSError, zlib.error, lzma.LZMAError) as error:
+        except (OSError, zlib.error, lzma.LZMAError, zipfile.BadZipFile) as error:
             raise SourceError(f"cannot read {self.name}: {error}") from error
