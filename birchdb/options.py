@@ -73,6 +73,15 @@ def _optional_names(value: Any) -> list[str] | None:
     return None if isinstance(value, list | tuple) and not value else _names(value)
 
 
+def _spellings(value: Any) -> list[str]:
+    if isinstance(value, str):
+        value = value.split(",")
+    spellings = [
+        str(each).strip() for each in (value if isinstance(value, list | tuple | set) else [value])
+    ]
+    return sorted(set(spellings) - {""})
+
+
 def _boolean(value: Any) -> bool:
     if value not in (True, False):
         raise ValueError("True or False")
@@ -195,6 +204,10 @@ class ReadingOptions(Options):
     header: bool | None = _flag("Whether the file has a header row.")
     skip_rows: int | None = _option(_whole(0), "N", "Lines to pass over before the header.")
     sheet: str | None = _option(str, "NAME", "The workbook's sheet.")
+    na: Any = _option(_spellings, "A,B", "More spellings of a missing value; '' for none.")
+    date_order: str | None = _option(
+        _one_of("dmy", "mdy"), "ORDER", "dmy or mdy, for dates such as 01/02/2024."
+    )
 
 
 @dataclass(frozen=True)

@@ -32,6 +32,7 @@ from birchdb.tree.settings import TreeSettings
 
 _REST_SECONDS = 2
 _FOR_EVERY_SOURCE: tuple[str, ...] = ("missing", "max_missing", "batch_size")
+FOR_VALUES = ("na", "date_order")  # Reading options that hold for every source, of any kind.
 _FOR_ONE_SOURCE = ("mode", "cursor", "lookback")
 
 
@@ -137,7 +138,9 @@ class Input:
             from birchdb.sources.table import TableSource
 
             with self.store.read() as tx:
-                yield TableSource(tx, self.table, self.store.address, baskets=baskets)
+                yield TableSource(
+                    tx, self.table, self.store.address, baskets=baskets, **self.options
+                )
             return
         if self.files:
             with self.files[0].opened(kind) as first:
@@ -195,7 +198,10 @@ class Input:
 @contextmanager
 def resolved(tree: OpenTree, source: Any, options: ReadingOptions) -> Iterator[Input | None]:
     """The source that was given, or else the stored one, or else None."""
-    stored = tree.record.source.get("address") or {}
+    stored, options = (
+        tree.record.source.get("address") or {},
+        options.over(value_options(tree.record.source)),
+    )
     given = {"file": source, "table": options.table or None, "query": options.query}
     kinds = [kind for kind, value in given.items() if value is not None]
     if len(kinds) > 1:
@@ -221,6 +227,10 @@ def resolved(tree: OpenTree, source: Any, options: ReadingOptions) -> Iterator[I
             yield Input("frame" if hasattr(source, "columns") else "array", source, options.given())
 
 
+def value_options(options: dict[str, Any]) -> dict[str, Any]:
+    return {name: options[name] for name in FOR_VALUES if name in options}
+
+
 def with_stored(tree: OpenTree, found: Input, given: IngestOptions) -> IngestOptions:
     """Rules for missing values carry over to any source; the mode and cursor only to their own.
 
@@ -243,6 +253,7 @@ def source_to_store(
         stored = {name: stored[name] for name in stored if name not in names}
         stored |= {"name": found.name, "address": found.address}
     kept = {name: value for name, value in options.given().items() if name in names}
+    kept |= value_options(found.options)
     return {**stored, **kept, "means": stored.get("means") or means}
 
 
@@ -338,9 +349,9 @@ def _stream(name: str, stream: Any, options: ReadingOptions, stack: ExitStack) -
 
 
 def _table(home: Store, options: ReadingOptions, stack: ExitStack) -> Input:
-    if unused := options.given().keys() - {"table", "query", "source_db"}:
+    if unused := options.given().keys() - {"table", "query", "source_db", *FOR_VALUES}:
         raise InvalidValueError(f"{min(unused)} is for files, not for tables")
-    store, address = home, dict[str, Any]()
+    store, address, given = home, dict[str, Any](), value_options(options.given())
     if options.source_db is not None:
         other = Store(options.source_db, home.lock_timeout)
         stack.callback(other.close)
@@ -348,10 +359,12 @@ def _table(home: Store, options: ReadingOptions, stack: ExitStack) -> Input:
             store, address["source_db"] = other, other.address
     if options.query is not None:
         address["query"] = query = Query.of(options.query)
-        return Input(table_label(address), table=query, store=store, address=address)
+        return Input(table_label(address), options=given, table=query, store=store, address=address)
     with store.read() as tx:  # Its own name, so that another spelling is not another source.
         address["table"] = table_name(tx, str(options.table), store.address)
-    return Input(table_label(address), table=address["table"], store=store, address=address)
+    return Input(
+        table_label(address), options=given, table=address["table"], store=store, address=address
+    )
 
 
 def table_label(address: dict[str, Any]) -> str:

@@ -39,7 +39,7 @@ def tracking(
     """The source that was given, or else the stored one."""
     tree.refresh()
     with ExitStack() as cleanup:
-        found = collection(source, reading) or cleanup.enter_context(
+        found = collection(tree, source, reading) or cleanup.enter_context(
             resolved(tree, source, reading)
         )
         yield Tracked(tree, cleanup, found, scheduler_for(tree, found, workers.scheduler))

@@ -115,7 +115,7 @@ def _layout(
     features = feature_names(names, widths)
     has_fields = len(features) <= MAX_NARROW_FEATURES and kind != "baskets"
     fields = sql_names(features) if has_fields else []
-    unnamed = 0 if source.is_named else len(source.columns())
+    unnamed = 0 if source.is_named else len(source.names)
     return Layout(kind, names, widths, unnamed, fields, keys, tracks_rows, weight)
 
 
@@ -144,18 +144,19 @@ def select(
         )
     key_names = match_columns(key_names, source)
     weight_name = match_columns([layout.weight], source)[0] if layout.weight and weight else None
-    columns = {column.name: column for column in source.columns()}
     if (layout.is_named and source.is_named) or _has_made_up_names(layout, source):
         names = match_columns(layout.columns, source)
-        for name, stored in zip(names, layout.columns, strict=True):
-            if layout.is_numeric and columns[name].kind != "empty":
+        found = source.columns(names) if layout.is_numeric else []
+        for column, stored in zip(found, layout.columns, strict=False):
+            if column.kind != "empty":
                 _require_width(
                     record,
-                    f"{source.name}'s {name!r}",
-                    columns[name].width,
+                    f"{source.name}'s {column.name!r}",
+                    column.width,
                     layout.vector_widths.get(stored, 1),
                 )
     else:
+        columns = {column.name: column for column in source.columns()}
         names = [name for name in columns if name not in (*key_names, weight_name)]
         if source.is_named:
             reserved = dict.fromkeys(columns.keys() - names, "key")
@@ -181,7 +182,7 @@ def _has_made_up_names(layout: Layout, source: Source) -> bool:
         return False
     if source.is_named:
         return has_columns(source, layout.columns)
-    return layout.unnamed_columns == len(source.columns()) != layout.width
+    return layout.unnamed_columns == len(source.names) != layout.width
 
 
 def is_bare_matrix(layout: Layout, data: Any) -> bool:
@@ -192,7 +193,7 @@ def is_bare_matrix(layout: Layout, data: Any) -> bool:
 
 
 def has_columns(source: Source, names: list[str]) -> bool:
-    return _folded(names) <= _folded(column.name for column in source.columns())
+    return _folded(names) <= _folded(source.names)
 
 
 def _require_width(record: TreeRecord, what: str, found: int, wanted: int) -> None:

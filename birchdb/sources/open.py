@@ -32,7 +32,7 @@ _DEFAULTS = ReadOptions()
 def open_source(
     source: Any, options: ReadOptions = _DEFAULTS, *, name: str | None = None
 ) -> Source:
-    """A local file, a folder of Parquet files, an array, a nested list or a data frame."""
+    """A local file, an array, a nested list or a data frame."""
     if isinstance(source, str | os.PathLike):
         return _open_path(os.fspath(source), options, name or os.fspath(source))
     if _is_instance(source, "pandas", "DataFrame"):
@@ -83,7 +83,7 @@ def _explained(name: str) -> Iterator[None]:
 def _open_path(typed: str, options: ReadOptions, name: str) -> Source:
     path = Path(typed).absolute()
     with _explained(name):
-        file_format = "parquet" if path.is_dir() else _format_of(path, typed, options, name)
+        file_format = _format_of(path, typed, options, name)
     if file_format == "parquet":
         require_polars(f"read {name}")
         from birchdb.sources.parquet import open_parquet

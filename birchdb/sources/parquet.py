@@ -33,25 +33,12 @@ _NULL_PARTITION = "__HIVE_DEFAULT_PARTITION__"
 
 
 def open_parquet(path: Path, options: ReadOptions, name: str) -> TabularSource:
-    parts, what = parquet_parts(path, name) if path.is_dir() else [path], f"{name} as Parquet"
+    what = f"{name} as Parquet"
     with _explained(what):
-        frames = list(map(_scanned, parts))
-        if len(frames) > 1:
-            names = frames[0].collect_schema().names()
-            frames = [
-                pl.concat(
-                    [frame.select(_in_order(names)) for frame in frames], how="vertical_relaxed"
-                )
-            ]
-    source = open_frame(frames[0], options, name, what)
-    source.partitions = set(_partition_values(parts[0]))
+        frame = _scanned(path)
+    source = open_frame(frame, options, name, what)
+    source.partitions = set(_partition_values(path))
     return source
-
-
-def _in_order(names: list[str]) -> list[pl.Expr]:
-    """These columns, and then any others, which are an error."""
-    named = pl.selectors.by_name(names)
-    return [named, ~named]
 
 
 def _scanned(path: Path) -> pl.LazyFrame:
@@ -98,20 +85,6 @@ def open_frame(frame: Any, options: ReadOptions, name: str, what: str = "") -> C
     with _explained(what or name):
         schema = (frame if is_polars else pl.DataFrame(frame.slice(0, 0))).collect_schema()
     return ColumnarSource(schema, all_pieces, options, name)
-
-
-def parquet_parts(folder: Path, name: str) -> list[Path]:
-    """Writers keep their own files, such as _SUCCESS and .crc, beside the parts."""
-    parts = sorted(
-        path
-        for path in folder.rglob("*")
-        if path.suffix.lower() in (".parquet", ".pq")
-        and path.is_file()
-        and not any(part.startswith(("_", ".")) for part in path.relative_to(folder).parts)
-    )
-    if not parts:
-        raise SourceError(f"{name} is a folder without Parquet files; name a file in it")
-    return parts
 
 
 @contextmanager

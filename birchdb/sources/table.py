@@ -58,7 +58,8 @@ class TableSource(TabularSource):
         return self._baskets
 
     def _role(self, position: int) -> str | None:
-        return self._described[position].role
+        column = self._described[position]
+        return column.role if column.is_readable else "no right to read it"
 
     def _declared(self, position: int) -> Column | None:
         column = self._described[position]
@@ -124,6 +125,12 @@ class TableSource(TabularSource):
         return not conversion.has_text_features and all(
             step.is_plain or self._is_cast(step.name, selection) for step in conversion.numeric
         )
+
+    def compares_in_sql(self, selection: Selection) -> bool:
+        """Whether `table.number` gives each feature just as it is read."""
+        kinds = {self.table.columns[name].kind for name in _numbers_of(selection)}
+        is_plain = self.has_plain_numbers(selection) and "text" not in kinds
+        return is_plain and not (self._na.words or selection.times or selection.categories)
 
     def _is_cast(self, name: str, selection: Selection) -> bool:
         kind = "time" if name in selection.times else "boolean"

@@ -166,7 +166,13 @@ class TabularSource(ABC):
             [Step(name, self._keys) for name in selection.keys],
             [Step(name, to_text) for name in selection.features] if as_text else steps[:n_features],
             steps[-1:] if selection.weight else [],
-            [Step(name, partial(values.to_categories, na=na)) for name in selection.categories],
+            [
+                Step(
+                    column.name,
+                    partial(values.to_categories, na=na, booleans=column.kind == "boolean"),
+                )
+                for column in self.columns(selection.categories)
+            ],
             [Step(name, _hashes) for name in selection.others],
             as_text,
         )

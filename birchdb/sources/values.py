@@ -132,9 +132,12 @@ def to_keys(values: NDArray[Any]) -> NDArray[Any]:
     return objects([_text(value) or None for value in listed])
 
 
-def to_categories(raw: Raw, na: MissingWords) -> Categories:
+def to_categories(raw: Raw, na: MissingWords, *, booleans: bool = False) -> Categories:
+    """SQLite keeps `booleans` as 1 and 0."""
     codes, found = raw.distinct()
     texts = [None if na.has_category(text) else text for text in map(category, found)]
+    if booleans:
+        texts = [{"1": "true", "0": "false"}.get(text or "", text) for text in texts]
     return Categories.recoded(codes, texts)
 
 

@@ -128,29 +128,17 @@ def test_a_frame_is_left_as_it_was():
     assert repr(frame) == before
 
 
-def test_a_folder_of_parquet_files_is_one_source(tmp_path):
-    for region, value in (("south", 2), ("north", 1)):
-        (tmp_path / f"region={region}").mkdir()
-        pl.DataFrame({"v": [value]}).write_parquet(tmp_path / f"region={region}" / "0.parquet")
-    saved(tmp_path, "", "_SUCCESS")
-    assert read_text(tmp_path, ["v", "region"])[1] == [["1", "north"], ["2", "south"]]
-    pl.DataFrame({"w": [3]}).write_parquet(tmp_path / "region=south" / "1.parquet")
-    with pytest.raises(SourceError, match="as Parquet"):
-        read(tmp_path)
-
-
-def test_partition_columns_are_the_same_alone_and_by_folder(tmp_path):
-    for month in ("9", "10", "__HIVE_DEFAULT_PARTITION__"):
-        folder = tmp_path / "town=S%C3%A3o" / f"month={month}"
-        folder.mkdir(parents=True)
-        pl.DataFrame({"v": [1.5]}).write_parquet(folder / "0.parquet")
-    part = tmp_path / "town=S%C3%A3o" / "month=9" / "0.parquet"
-    for source in (tmp_path, part.parent, part):
-        roles = {column.name: column.role for column in open_source(source).columns()}
-        assert roles == {"v": None, "town": "partition column", "month": "partition column"}
-        assert read(source)[0] == ["v"]
-    assert read(tmp_path, include=["month"])[1] == [[10], [9], [None]]
-    assert read_text(part, ["town", "month"])[1] == [["São", "9"]]
+@pytest.mark.parametrize(
+    ("month", "number"), [("9", 9), ("09", 9), ("__HIVE_DEFAULT_PARTITION__", None)]
+)
+def test_the_folders_above_a_parquet_file_are_columns(tmp_path, month, number):
+    part = tmp_path / "town=S%C3%A3o" / f"month={month}" / "0.parquet"
+    part.parent.mkdir(parents=True)
+    pl.DataFrame({"v": [1.5]}).write_parquet(part)
+    roles = {column.name: column.role for column in open_source(part).columns()}
+    assert roles == {"v": None, "town": "partition column", "month": "partition column"}
+    assert (read(part)[0], read(part, include=["month"])[1]) == (["v"], [[number]])
+    assert read_text(part, ["town"])[1] == [["São"]]
 
 
 def test_json_keys_stay_as_typed(tmp_path):

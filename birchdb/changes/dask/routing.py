@@ -3,7 +3,7 @@
 import sys
 from typing import Any
 
-from birchdb.changes.inputs import Input
+from birchdb.changes.inputs import FOR_VALUES, Input, value_options
 from birchdb.errors import InvalidValueError
 from birchdb.handle.open_tree import OpenTree
 from birchdb.options import ReadingOptions
@@ -11,13 +11,14 @@ from birchdb.options import ReadingOptions
 LOCAL = "local"
 
 
-def collection(source: Any, reading: ReadingOptions) -> Input | None:
+def collection(tree: OpenTree, source: Any, reading: ReadingOptions) -> Input | None:
     """The source, if it is a Dask array or data frame."""
     if not ("dask" in sys.modules and hasattr(source, "__dask_graph__")):
         return None
-    if reading.given():
-        raise InvalidValueError(f"{min(reading.given())} does not apply to partitions")
-    return Input("the Dask collection", source, is_collection=True)
+    given = value_options(tree.record.source) | reading.given()
+    if unused := given.keys() - set(FOR_VALUES):
+        raise InvalidValueError(f"{min(unused)} does not apply to partitions")
+    return Input("the Dask collection", source, given, is_collection=True)
 
 
 def scheduler_for(tree: OpenTree, found: Input | None, given: str | None) -> str | None:

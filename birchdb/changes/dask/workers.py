@@ -39,10 +39,12 @@ class Workers:
         if not self._source.is_collection:
             return self._partitions[0]
         if not hasattr(data, "columns"):
-            return Input(name, np.zeros((1, data.shape[1]), data.dtype))
+            return Input(name, np.zeros((1, data.shape[1]), data.dtype), self._source.options)
         with _explained("Dask could not compute the first rows"):
             heads = (self._compute([part.data.head(1000)])[0] for part in self._partitions)
-            return Input(name, next((head for head in heads if len(head)), data._meta))
+            return Input(
+                name, next((head for head in heads if len(head)), data._meta), self._source.options
+            )
 
     def fetched(self) -> Iterator[Input]:
         """A collection's partitions, brought here one at a time."""
@@ -108,7 +110,7 @@ def _partitions(source: Input) -> list[Input]:
         data.to_delayed() if hasattr(data, "columns") else data.rechunk({1: -1}).to_delayed()[:, 0]
     )
     return [
-        Input(f"partition {number}", piece, is_one_of_many=True)
+        Input(f"partition {number}", piece, source.options, is_one_of_many=True)
         for number, piece in enumerate(pieces)
     ]
 

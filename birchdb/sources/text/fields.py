@@ -89,9 +89,8 @@ def head_records(head: str, delimiter: str, name: str) -> tuple[list[list[str]],
 def find_delimiter(head: str, name: str) -> str:
     """The one that gives most rows the same number of fields, and then the most numbers."""
     best, best_score = "\t", (0, 0.0)
-    lines = list(filter(None, map(plain, head.splitlines()[1:HEAD_ROWS])))
-    if lines and all(undressed(line) or is_missing(line) for line in lines):
-        return best  # One column, of such values as 12 kg or € 5,50.
+    if _is_one_column_with_a_unit(head):
+        return best
     for delimiter in _DELIMITERS:
         if delimiter not in head:
             continue
@@ -110,6 +109,14 @@ def find_delimiter(head: str, name: str) -> str:
         if is_plausible and score > best_score:
             best, best_score = delimiter, score
     return best
+
+
+def _is_one_column_with_a_unit(head: str) -> bool:
+    """Such values as 12 kg or € 5,50 hold what could pass for a delimiter."""
+    first, *lines = map(plain, head.strip().splitlines()[:HEAD_ROWS])
+    if not lines or (set(first) & set(_DELIMITERS.strip(" ")) and not undressed(first)):
+        return False
+    return all(undressed(line) or is_missing(line) for line in lines)
 
 
 def usual_width(rows: list[list[str]]) -> int:

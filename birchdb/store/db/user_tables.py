@@ -16,7 +16,7 @@ _SAMPLE_ROWS = 1000
 _QUERY_VIEW = "birchdb_query"
 _POSTGRES_KINDS: dict[str, Kind] = {
     **dict.fromkeys(("int2", "int4", "int8"), "integer"),
-    **dict.fromkeys(("float4", "float8", "numeric"), "number"),
+    **dict.fromkeys(("float4", "float8", "numeric", "money"), "number"),
     **dict.fromkeys(("_int2", "_int4", "_int8", "_float4", "_float8", "_numeric"), "vector"),
     **dict.fromkeys(("vector", "halfvec", "sparsevec"), "vector"),
     **dict.fromkeys(("text", "varchar", "bpchar", "citext"), "text"),
@@ -54,6 +54,7 @@ class TableColumn:
     type_name: str
     width: int = 1
     role: str | None = None
+    is_readable: bool = True  # A role may have been granted only some columns.
 
 
 class _Table:
@@ -99,17 +100,19 @@ class PostgresTable(_Table):
         return relation
 
     def _declared(self) -> Any:
-        """Each column's name, type and constraint."""
+        """Each column's name, type and constraint, whether it is an enum, and may be read."""
         if self.is_query:
-            query = """SELECT coalesce(b.typname, t.typname)::text FROM pg_type t
+            query = """SELECT coalesce(b.typname, t.typname)::text, t.typtype = 'e' FROM pg_type t
                 LEFT JOIN pg_type b ON b.oid = t.typbasetype WHERE t.oid = ?::bigint::oid"""
             types = {each.type_code for each in self._described}
-            names = {oid: self.tx.scalar(query, [oid]) for oid in types}
-            return [(each.name, names[each.type_code], None) for each in self._described]
+            found = {oid: self.tx.sql(query, [oid]).fetchone() for oid in types}
+            typed = ((each.name, *found[each.type_code]) for each in self._described)
+            return [(name, type_name, None, is_enum, True) for name, type_name, is_enum in typed]
         return self.tx.sql(
             """SELECT a.attname::text, coalesce(b.typname, t.typname)::text,
                 (SELECT max(k.contype::text) FROM pg_constraint k WHERE k.conrelid = a.attrelid
-                    AND k.contype IN ('p', 'f') AND a.attnum = ANY (k.conkey))
+                    AND k.contype IN ('p', 'f') AND a.attnum = ANY (k.conkey)),
+                t.typtype = 'e', has_column_privilege(a.attrelid, a.attnum, 'SELECT')
             FROM pg_attribute a JOIN pg_type t ON t.oid = a.atttypid
             LEFT JOIN pg_type b ON b.oid = t.typbasetype
             WHERE a.attrelid = ?::text::regclass AND a.attnum > 0 AND NOT a.attisdropped
@@ -120,9 +123,11 @@ class PostgresTable(_Table):
     def columns(self) -> list[TableColumn]:
         report_row_security(self.tx, self.relation, "the query" if self.is_query else self.name)
         columns = []
-        for column, type_name, constraint in self._declared():
-            kind, width = _POSTGRES_KINDS.get(type_name, "other"), 1
-            if type_name == "sparsevec":
+        for column, type_name, constraint, is_enum, is_readable in self._declared():
+            kind, width = _POSTGRES_KINDS.get(type_name, "text" if is_enum else "other"), 1
+            if not is_readable:
+                kind = "other"
+            elif type_name == "sparsevec":
                 width = self.tx.scalar(
                     f"""SELECT split_part({quote(column)}::text, '/', 2)::int FROM {self.relation} s
                     WHERE {quote(column)} IS NOT NULL LIMIT 1"""
@@ -135,7 +140,9 @@ class PostgresTable(_Table):
                 )
             role = {"p": "primary key", "f": "foreign key"}.get(constraint)
             columns.append(
-                TableColumn(column, kind if width else "empty", type_name, width or 1, role)
+                TableColumn(
+                    column, kind if width else "empty", type_name, width or 1, role, is_readable
+                )
             )
         return columns
 
@@ -152,8 +159,7 @@ class PostgresTable(_Table):
             value += f"::{self._home('sparsevec')}.vector"
         if column.type_name in ("vector", "halfvec", "sparsevec"):
             value += "::real[]"
-        if column.type_name == "bool":
-            value += "::int"
+        value += {"bool": "::int", "money": "::numeric"}.get(column.type_name, "")
         return value + (
             "::float8[]" if column.type_name[0] == "_" or column.kind == "vector" else "::float8"
         )

@@ -17,6 +17,8 @@ def verbatim(tx: Transaction, column: TableColumn) -> str:
         # Text comes as bytes, since it need not be valid, and so a blob comes as text.
         return f"""CASE typeof({value}) WHEN 'text' THEN CAST({value} AS BLOB)
             WHEN 'blob' THEN hex({value}) ELSE {value} END"""
+    if not column.is_readable:
+        return "NULL::text"
     value += "::numeric" * (column.type_name == "money")
     return value if column.type_name in _NATIVE_TYPES else f"{value}::text"
 
