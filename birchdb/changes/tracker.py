@@ -37,7 +37,6 @@ class Span:
     count: int | None
     position: Position  # After them.
     is_whole: bool  # The source has no other rows.
-    may_overlap: bool = False  # Whether other spans can hold some of the same keys.
     is_spooled: bool = True  # The results need no database, so another thread may take them.
 
 

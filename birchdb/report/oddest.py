@@ -29,7 +29,7 @@ def oddest_rows(tree: OpenTree) -> list[OddRow]:
             return []
         n_rows = max(access.labels.totals().total(), access.size().n_entries)
         flagged = excerpts.farthest_flagged(access.tx, access.tree_id, record.shape, _LISTED)
-        sources = {each.source for each in access.labels.generations()}
+        sources = {each.source for each in access.labels.generations.visible()}
     rows: list[Any] = [(*row, None) for row in flagged]
     is_at_hand = record.shape.tracks_rows or not record.source.get("scheduler")
     if is_at_hand and n_rows * max(record.shape.width, 16) <= _MOST_VALUES_RANKED:

@@ -1,6 +1,7 @@
 """Checking the published run and its labels' counts, and mending them."""
 
 import logging
+from dataclasses import replace
 
 from birchdb.errors import CorruptionError
 from birchdb.handle.open_tree import Access, Writer
@@ -24,7 +25,7 @@ def mend_published(writer: Writer) -> bool:
     """Tells whether the tree must be clustered again."""
     if _published_faults(writer):
         audit.recount_generations(writer.tx, writer.tree_id)
-        writer.labels.recount(writer.record.run_id)
+        writer.labels.generations.recount()
     if not faults_of(lambda: _run_faults(writer)):
         return False
     while run_id := writer.record.run_id:  # The newest run that can be read says how.
@@ -34,6 +35,8 @@ def mend_published(writer: Writer) -> bool:
             writer.amend(run_id=writer.runs.withdraw(run_id))
         else:
             return True
+    generations = writer.labels.generations
+    generations.save([replace(each, is_visible=False) for each in generations.visible()])
     logging.getLogger("birchdb").warning("no run was left to follow; cluster the tree again")
     return False
 

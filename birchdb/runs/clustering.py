@@ -105,4 +105,6 @@ def _draft(asked: Asked, before: Predecessor, leaves: Leaves, clustering: Cluste
         columns |= hierarchy_columns(leaves.features, clustering.linkage)
     model = clustering.model.as_model(ids, leaves.origin, leaves.factors)
     clusters = cluster_rows(ids, sizes, outlying, profiles)
-    return Draft(record, before.run_id, model, clusters, links, clustering.k_scores, columns)
+    return Draft(
+        record, before.run_id, model, clusters, links, clustering.k_scores, columns, leaves
+    )

@@ -15,7 +15,7 @@ from birchdb.runs.models import load_model
 from birchdb.runs.returning import recognise, with_returned
 from birchdb.store.runs import RunRecord
 from birchdb.store.schema import tables
-from birchdb.summaries.leaves import Profiles
+from birchdb.summaries.leaves import Leaves, Profiles
 
 
 @dataclass(frozen=True)
@@ -28,6 +28,7 @@ class Draft:
     k_scores: dict[int, float] = field(default_factory=dict)
     # By table name. Without assignments of its own, a run takes over the last one's.
     columns: dict[str, dict[str, Any]] = field(default_factory=dict)
+    leaves: Leaves | None = None  # That it was made from, unless passes have refined it since.
 
 
 def cluster_rows(

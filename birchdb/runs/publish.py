@@ -1,9 +1,7 @@
-"""Making a run and its labels visible in one commit, and clearing away what they replace."""
+"""Storing and describing a published run. Verbs publish through `labels.renew`."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from birchdb.errors import ConflictError
@@ -15,53 +13,36 @@ if TYPE_CHECKING:
     from birchdb.runs.draft import Draft
 
 
-@dataclass(frozen=True)
-class Staged:
-    """A generation of labels that is written and not yet seen."""
-
-    generation: int
-    run_id: int
-    mark: dict[str, Any]
-    replacing: bool
-    may_overlap: bool
+_ERASED_AT_ONCE = 1_000_000
+_COUNTS = ("cluster_id", "n_labelled")
 
 
-def publish(tree: OpenTree, draft: Draft | None, staged: Sequence[Staged] | None) -> None:
-    if not (draft or staged):
-        return
-    with tree.writing() as writer:
-        expected = draft.follows if draft else staged and staged[0].run_id
-        if writer.record.run_id != expected:
-            raise ConflictError("another job published a run in the meantime; run again")
-        if draft:
-            _store_run(writer, draft)
-        for each in staged or ():
-            writer.labels.show(
-                each.generation,
-                each.run_id,
-                each.mark,
-                replacing=each.replacing,
-                may_overlap=each.may_overlap,
-            )
-        writer.labels.recount(writer.record.run_id)
-    if staged:
-        erase_unseen_labels(tree)
+def require_published(writer: Writer, run_id: int | None) -> None:
+    if writer.record.run_id != run_id:
+        raise ConflictError("another job published a run in the meantime; run again")
 
 
-def erase_unseen_labels(tree: OpenTree) -> int:
+def erase_unseen_labels(tree: OpenTree) -> None:
     """Replaced and abandoned generations. Only the job with the duty to publish may call this."""
     with tree.reading() as access:
-        unseen = access.labels.generations(visible=False)
-    for generation in unseen:
+        unseen = access.labels.generations.unseen()
+    while unseen:
+        numbers, count = [], 0
+        while unseen and count < _ERASED_AT_ONCE:
+            numbers.append((generation := unseen.pop()).generation)
+            count += sum(generation.counts.values())
         with tree.writing() as writer:
-            writer.labels.erase(generation)
-    return len(unseen)
+            writer.labels.erase(numbers)
 
 
-def _store_run(writer: Writer, draft: Draft) -> None:
+def store_run(writer: Writer, draft: Draft, *, keeps_reference: bool = False) -> None:
+    """The reference is the run whose model the labels are held to; else this one becomes it."""
+    require_published(writer, draft.follows)
     runs, run_id = writer.runs, draft.record.run_id
+    counts = dict(zip(*runs.columns(tables.clusters, draft.follows or 0, _COUNTS), strict=True))
     runs.add(draft.record)
-    runs.add_rows(tables.clusters, run_id, [{**row, "n_labelled": 0} for row in draft.clusters])
+    clusters = [{**row, "n_labelled": counts.get(row["cluster_id"], 0)} for row in draft.clusters]
+    runs.add_rows(tables.clusters, run_id, clusters)
     links = [{"position": position, **link._asdict()} for position, link in enumerate(draft.links)]
     runs.add_rows(tables.lineage, run_id, links)
     scores = [{"k": int(k), "score": float(score)} for k, score in draft.k_scores.items()]
@@ -70,7 +51,7 @@ def _store_run(writer: Writer, draft: Draft) -> None:
     prototypes["position"] = range(len(prototypes["vector"]))
     if tables.assignments.name not in draft.columns and draft.follows:
         runs.carry_assignments(draft.follows, run_id)
-    runs.delete_before(run_id, tables.MODEL_TABLES)
+    runs.delete_models_before(run_id, keeps_reference=keeps_reference)
     for name, columns in {**draft.columns, tables.prototypes.name: prototypes}.items():
         runs.add_columns(tables.metadata.tables[name], run_id, columns)
     highest = max(row["cluster_id"] for row in draft.clusters)

@@ -16,16 +16,18 @@ from birchdb.methods.models.prototypes import NearestPrototype
 from birchdb.methods.shared.quality import measure
 from birchdb.methods.shared.sums import sums_by_cluster
 from birchdb.progress import track
+from birchdb.results import format_figure
 from birchdb.runs.draft import Draft, cluster_rows
 from birchdb.runs.ids import Link
 from birchdb.runs.models import load_model
 from birchdb.runs.request import require_centres
 from birchdb.sources.interface import Batch
 from birchdb.store.layout import Layout
+from birchdb.store.pages import page_reads
 from birchdb.store.schema import tables
 from birchdb.summaries.cf_leaves import profiles_of
 
-_NEARLY_ALL = 0.999
+_ROUNDING = 1e-9
 
 
 def successor(access: Access) -> Draft:
@@ -48,9 +50,10 @@ def successor(access: Access) -> Draft:
 def refined(
     tree: OpenTree, draft: Draft, sums_near: Callable[[NearestPrototype], Features], passes: int
 ) -> Draft | None:
-    """None where the source is not all of the tree, whose clusters it would then misdescribe."""
+    """None where the source is not just the tree's rows, so would misdescribe its clusters."""
     with tree.reading() as access:
-        whole, is_aged = access.size().n, access.record.policy.get("half_life")
+        whole = page_reads.read_total(access.tx, access.tree_id, len(draft.record.origin))
+        is_aged = access.record.policy.get("half_life")
     model = draft.model
     assert isinstance(model, NearestPrototype)
     by_id = {cluster["cluster_id"]: cluster["center"] for cluster in draft.clusters}
@@ -58,19 +61,17 @@ def refined(
     k = len(centers)
     with track("Refining the centres", passes + 1) as advance:
         sums = sums_near(model)
-        if is_aged or sums.n.sum() < _NEARLY_ALL * whole:
-            share = f"the source is only {sums.n.sum() / whole:.0%} of the tree"
-            why = "the tree's weights are aged" if is_aged else share
-            logging.getLogger("birchdb").warning(f"the centres were not refined, since {why}")
-            return None
         for _ in range(passes):
             moved = np.where(sums.n[:k, None] > 0, sums.mean[:k], centers)
-            if np.array_equal(moved, centers):
+            if is_aged or _difference(sums, whole) or np.array_equal(moved, centers):
                 break
             centers = moved
             model = replace(model, prototypes=(centers - model.origin) * model.factors)
             sums = sums_near(model)
             advance(1)
+    if why := "the tree's weights are aged" if is_aged else _difference(sums, whole):
+        logging.getLogger("birchdb").warning(f"the centres were not refined, since {why}")
+        return None
     cores, outlying = sums[:k], sums.n[k:]
     if not cores.n.any():
         raise SourceError("the source has no rows near any cluster to refine the centres on")
@@ -93,7 +94,18 @@ def refined(
         squared_error=quality.squared_error,
         weighted_diameter=quality.weighted_diameter,
     )
-    return replace(draft, record=record, model=model, clusters=clusters)
+    return replace(draft, record=record, model=model, clusters=clusters, leaves=None)
+
+
+def _difference(sums: Features, whole: Features) -> str | None:
+    """Other rows than the tree's would have another weight or another mean."""
+    n, tree_n = float(sums.n.sum()), float(whole.n[0])
+    if abs(n - tree_n) > _ROUNDING * tree_n:
+        return f"the source has {format_figure(n)} rows, and the tree {format_figure(tree_n)}"
+    allowed = _ROUNDING * np.abs(whole.mean) + _ROUNDING**0.5 * np.sqrt(whole.variance)
+    if (np.abs(sums.total().mean - whole.mean) > allowed).any():
+        return "the source has other rows than the tree"
+    return None
 
 
 def sums_near_centres(

@@ -7,6 +7,7 @@ from sqlalchemy import update
 from birchdb.arrays import Ints
 from birchdb.store.db.bulk import delete_among
 from birchdb.store.db.transaction import Transaction
+from birchdb.store.generations import STALE
 from birchdb.store.rows import NO_ENTRY
 from birchdb.store.schema.page_tables import current_entry, entries
 from birchdb.store.schema.tables import generations
@@ -38,6 +39,6 @@ def recount_generations(tx: Transaction, tree_id: int) -> None:
         counts[generation][str(cluster_id)] = count
     # With their marks forgotten, the next run labels the sources again and so fills any gaps.
     of_tree = update(generations).filter_by(tree_id=tree_id)
-    tx.execute(of_tree.values(counts={}, mark={}))
+    tx.execute(of_tree.values(counts={}, mark={}, state=STALE))
     for generation, found in counts.items():
         tx.execute(of_tree.filter_by(generation=generation).values(counts=found))

@@ -1,41 +1,22 @@
-"""Labels, in generations: each is written unseen, and then shown by one small commit."""
+"""The rows of a tree's labels. Whatever changes them also changes their generations' counts."""
 
-from collections import Counter
-from dataclasses import asdict, dataclass, field, fields, replace
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-from sqlalchemy import bindparam, delete, insert, select, update
-
-from birchdb.errors import ConflictError
-from birchdb.store.db.dialects import dialect
 from birchdb.store.db.transaction import Transaction
-from birchdb.store.db.value_lists import among, in_slices, listed
+from birchdb.store.db.value_lists import among, listed
+from birchdb.store.generations import NO_CLUSTER, Generations
 from birchdb.store.layout import Layout
 from birchdb.store.schema import tree_tables
-from birchdb.store.schema.tables import clusters, generations
 
 if TYPE_CHECKING:
-    from birchdb.arrays import Flags, Floats, Ints
+    from birchdb.arrays import Ints
 
-_COUNTED_ROWS = 250
-
-
-@dataclass(frozen=True)
-class Generation:
-    generation: int
-    source: str
-    is_visible: bool = False
-    run_id: int | None = None
-    counts: dict[str, int] = field(default_factory=dict)  # By cluster id; "None" for skipped rows.
-    mark: dict[str, Any] = field(default_factory=dict)  # How far the source is labelled.
-
-
-def _is_counting(keys: list[Any]) -> bool:
-    """Whether the keys are integers that rise by one, as row numbers do."""
-    first = keys[0]
-    if len(keys) > 1 or first.dtype == object or len(first) < _COUNTED_ROWS:
-        return False
-    return bool(first[0] < first[-1] and (first[1:] - first[:-1] == 1).all())
+Tally = Mapping[tuple[int, int | None], int]  # By generation and cluster.
 
 
 class LabelStore:
@@ -44,168 +25,141 @@ class LabelStore:
         self._tree_id = tree_id
         self._layout = layout
         self._name = f"birchdb_labels_{tree_id}"
-
-    def generations(self, *, source: str | None = None, visible: bool = True) -> list[Generation]:
-        return self._select(is_visible=visible, **({} if source is None else {"source": source}))
-
-    def _select(self, **conditions: Any) -> list[Generation]:
-        columns = [generations.c[each.name] for each in fields(Generation)]
-        query = select(*columns).filter_by(tree_id=self._tree_id, **conditions)
-        return [
-            Generation(**row) for row in self._tx.execute(query.order_by("generation")).mappings()
-        ]
-
-    def begin(self, source: str) -> Generation:
-        query = "SELECT max(generation) FROM birchdb_generations WHERE tree_id = ?"
-        generation = Generation((self._tx.scalar(query, [self._tree_id]) or 0) + 1, source)
-        self._tx.execute(insert(generations).values(tree_id=self._tree_id, **asdict(generation)))
-        return generation
+        self._keys = ", ".join(layout.key_columns)
+        self._ours = f"SELECT generation FROM birchdb_generations WHERE tree_id = {tree_id}"
+        self.generations = Generations(tx, tree_id)
 
     def add(
-        self,
-        generation: int,
-        keys: list[Any],
-        cluster_ids: "Ints",
-        distances: "Floats",
-        is_outlier: "Flags",
-        probabilities: "Floats | None" = None,
+        self, generation: int | Ints, keys: list[Any], labels: Any, run_id: int | None = None
     ) -> None:
-        """Keyless rows have as `keys` their numbers, then any cursor. Cluster -1 is skipped."""
-        import numpy as np
+        """A keyless tree's `keys` are row numbers, then any cursor. `labels` are a model's."""
+        from birchdb.store.label_rows import insert_labels, tally
 
-        from birchdb.store.db import bulk
-
-        staged = self._staged(generation)
-        ids, counts = np.unique(cluster_ids, return_counts=True)
-        added = {
-            str(i if i >= 0 else None): n
-            for i, n in zip(ids.tolist(), counts.tolist(), strict=True)
-        }
-        self._save(replace(staged, counts=dict(Counter(staged.counts) + Counter(added))))
         table = tree_tables.labels_table(self._tree_id, self._layout)
-        identity = dict(zip(self._layout.key_columns or ["row_number"], keys, strict=False))
-        carried = {"cursor": keys[-1]} if len(keys) > len(identity) else {}
-        # SQLite's cost is in the values bound, so a few outliers are cheaper to flag afterwards.
-        flags_later = dialect(self._tx).pays_by_value and is_outlier.sum() < len(is_outlier) / 100
-        flags = 0 if flags_later else is_outlier
-        answer = {"cluster_id": cluster_ids, "distance": distances, "is_outlier": flags}
-        if probabilities is not None:
-            answer["probability"] = probabilities
-        skipped = cluster_ids < 0
-        parts: list[Any] = [(identity | carried | answer, slice(None))]
-        if skipped.any():
-            parts = [(identity | carried | answer, ~skipped), (identity | carried, skipped)]
-        elif flags_later and probabilities is None and _is_counting(keys):
-            done = self._add_counting(generation, int(keys[0][0]), cluster_ids, distances)
-            parts = [(identity | answer, slice(done, None))]
-        for columns, rows in parts:
-            chosen = {name: v if isinstance(v, int) else v[rows] for name, v in columns.items()}
-            bulk.insert_chunks(self._tx, table, in_slices({"generation": generation, **chosen}))
-        if flags_later and is_outlier.any():
-            condition, parameters = among(
-                self._tx, list(identity), [key[is_outlier] for key in identity.values()]
-            )
-            flag = f"UPDATE {self._name} SET is_outlier = 1 WHERE generation = ? AND {condition}"
-            self._tx.sql(flag, [generation, *parameters])
-
-    def _add_counting(
-        self, generation: int, first_key: int, cluster_ids: "Ints", distances: "Floats"
-    ) -> int:
-        """Whole statements' worth of rows, whose keys SQLite works out. Returns how many."""
-        size = _COUNTED_ROWS
-        rows = (f"({generation},?1+{i},?{2 + i},?{2 + size + i},0)" for i in range(size))
-        key = (self._layout.key_columns or ["row_number"])[0]
-        names = f"generation, {key}, cluster_id, distance, is_outlier"
-        statement = f"INSERT OR FAIL INTO {self._name} ({names}) VALUES {','.join(rows)}"
-        count = len(cluster_ids) // size * size
-        for start in range(0, count, size):
-            ids, lengths = cluster_ids[start : start + size], distances[start : start + size]
-            self._tx.sql(statement, [first_key + start, *ids.tolist(), *lengths.tolist()])
-        return count
-
-    def show(
-        self, number: int, run_id: int, mark: dict[str, Any], *, replacing: bool, may_overlap: bool
-    ) -> None:
-        """Make a generation visible, in place of its source's others or beside them."""
-        generation = replace(self._staged(number), run_id=run_id, mark=mark)
-        for older in self.generations(source=None if may_overlap else generation.source):
-            if older.source == generation.source and (replacing or not older.counts):
-                self._save(replace(older, is_visible=False))
-                continue
-            if may_overlap:
-                keys = ", ".join(self._layout.key_columns)
-                newer = f"SELECT {keys} FROM {self._name} WHERE generation = ?"
-                older = self._delete_from(older, f"({keys}) IN ({newer})", [generation.generation])
-            if older.source == generation.source and older.mark:
-                self._save(replace(older, mark={}))
-        self._save(replace(generation, is_visible=True))
+        insert_labels(self._tx, table, generation, keys, labels, run_id)
+        self._count(tally(generation, labels.cluster_ids))
 
     def delete_keys(self, keys: list[Any]) -> None:
+        """From every generation, seen or not."""
         condition, parameters = among(self._tx, self._layout.key_columns, keys)
-        for generation in self._select():
-            self._delete_from(generation, condition, parameters)
+        if not self._layout.labels_lead_with_key:
+            condition += f" AND generation IN ({self._ours})"
+        self._delete(condition, parameters)
 
-    def delete_rows(self, source: str, row_numbers: "Ints") -> None:
-        condition, parameters = among(self._tx, ["row_number"], [row_numbers])
-        for generation in self._select(source=source):
-            self._delete_from(generation, condition, parameters)
-        self.recount(
-            self._tx.scalar(f"SELECT run_id FROM birchdb_trees WHERE tree_id = {self._tree_id}")
-        )
+    def delete_rows(self, source: str, row_numbers: Ints) -> None:
+        """Labels that go by a key are left to `delete_keys`."""
+        if self._layout.keys or not len(row_numbers):
+            return
+        numbers = [each.generation for each in self.generations.of([source], unseen_too=True)]
+        query = f"SELECT max(row_number) FROM {self._name} WHERE generation = ?"
+        for number in numbers:
+            held = row_numbers[row_numbers <= (self._tx.scalar(query, [number]) or 0)]
+            if len(held):
+                condition, parameters = among(self._tx, ["row_number"], [held.astype("int64")])
+                self._delete(f"generation = {number} AND {condition}", parameters)
 
-    def positions_with_labels(self, keys: list[Any]) -> list[int]:
+    def holders(self, keys: list[Any]) -> list[tuple[int, int]]:
+        """The position of each key that has a label, and the generation of that label."""
         relation, parameters = listed(self._tx, keys)
-        same = " AND ".join(f"l.{name} = w.{name}" for name in self._layout.key_columns)
-        query = f"""SELECT w.position FROM {relation} w
-            CROSS JOIN birchdb_generations g CROSS JOIN {self._name} l
-            WHERE g.tree_id = {self._tree_id} AND g.is_visible AND l.generation = g.generation
-                AND {same} AND l.cluster_id IS NOT NULL"""
-        return [row[0] for row in self._tx.sql(query, parameters)]
+        each, same = "", self._same("l", "w")
+        if not self._layout.labels_lead_with_key:
+            each, same = f"CROSS JOIN ({self._ours}) g", f"{same} AND l.generation = g.generation"
+        query = f"""SELECT w.position, l.generation
+            FROM {relation} w {each} CROSS JOIN {self._name} l WHERE {same}"""
+        return self._tx.sql(query, parameters).fetchall()
 
-    def stored_counts(self) -> Counter[str]:
-        """The visible labels counted one by one, for `check`."""
-        query = f"""SELECT cluster_id, count(*) FROM {self._name} WHERE generation IN (
-                SELECT generation FROM birchdb_generations WHERE tree_id = ? AND is_visible
-            ) GROUP BY 1"""
-        return Counter({str(key): count for key, count in self._tx.sql(query, [self._tree_id])})
+    def give_way(self, loser: int, winner: int) -> int:
+        """Delete one generation's labels of the keys that another has. Returns how many."""
+        taken = f"SELECT {self._keys} FROM {self._name} WHERE generation = {winner}"
+        return self._delete(f"generation = {loser} AND ({self._keys}) IN ({taken})")
+
+    def carry_over(self, numbers: Collection[int]) -> Tally:
+        """Give unseen generations their sources' visible labels of the keys that they lack."""
+        table = tree_tables.labels_table(self._tree_id, self._layout)
+        names = [name for name in table.c.keys() if name not in ("generation", "run_id")]  # noqa: SIM118
+        statement = f"""INSERT INTO {self._name} (generation, run_id, {", ".join(names)})
+            SELECT heir.generation, coalesce(l.run_id, g.run_id), l.{", l.".join(names)}
+            FROM {self._name} l CROSS JOIN birchdb_generations g CROSS JOIN birchdb_generations heir
+            WHERE g.tree_id = {self._tree_id} AND g.generation = l.generation AND g.is_visible
+                AND heir.tree_id = g.tree_id AND heir.source = g.source AND heir.is_visible = false
+                AND heir.generation + 0 IN {_list(numbers)} AND NOT EXISTS (
+                    SELECT 1 FROM {self._name} n
+                    WHERE {self._same("n", "l")} AND n.generation = heir.generation)
+            RETURNING generation, cluster_id"""
+        carried = Counter(map(tuple, self._tx.sql(statement)))
+        self._count(carried)
+        return carried
+
+    def pass_on(self, heirs: Mapping[int, int | None]) -> None:
+        """Rename clusters in the visible labels. What was measured against the old ones goes."""
+        names = {str(old): str(new) for old, new in heirs.items()}
+        naming = [each for each in self.generations.visible() if names.keys() & each.counts]
+        cases = " ".join(f"WHEN {old} THEN {new}" for old, new in heirs.items() if new is not None)
+        self._tx.sql(
+            f"""UPDATE {self._name} SET distance = NULL, probability = NULL,
+                cluster_id = {f"CASE cluster_id {cases} END" if cases else "NULL"}
+            WHERE {self._in(each.generation for each in naming)} AND cluster_id IN {_list(heirs)}"""
+        )
+        moved: Counter[tuple[int, int | None]] = Counter()
+        for generation in naming:
+            for old in map(int, names.keys() & generation.counts):
+                moved[generation.generation, old] -= generation.counts[str(old)]
+                moved[generation.generation, heirs[old]] += generation.counts[str(old)]
+        self._count(moved)
+
+    def count_before(self, run_id: int) -> int:
+        return int(self._tx.scalar(f"SELECT count(*) FROM {self._name} WHERE {self._by(run_id)}"))
+
+    def delete_before(self, run_id: int) -> None:
+        """Labels by earlier runs. The newest generation stays, since it marks its source."""
+        self._delete(self._by(run_id))
+        older = self.generations.visible()[:-1]
+        if spent := [g.generation for g in older if not g.counts and (g.run_id or 0) < run_id]:
+            self.generations.remove(spent)
+
+    def erase(self, numbers: Collection[int]) -> None:
+        """Whole generations, which must be unseen."""
+        self._tx.sql(f"DELETE FROM {self._name} WHERE {self._in(numbers)}")
+        self.generations.remove(numbers)
 
     def totals(self) -> Counter[str]:
-        return sum((Counter(generation.counts) for generation in self.generations()), Counter())
+        """The visible labels by cluster."""
+        return self.generations.totals()
 
-    def recount(self, run_id: int | None) -> None:
-        """Bring the run's `n_labelled` in line with the visible labels."""
-        of_run = update(clusters).filter_by(tree_id=self._tree_id, run_id=run_id)
-        self._tx.execute(of_run.values(n_labelled=0))
-        totals = [
-            {"cluster": int(cluster), "total": total}
-            for cluster, total in self.totals().items()
-            if cluster != "None"
-        ]
-        if totals:
-            of_cluster = of_run.filter_by(cluster_id=bindparam("cluster"))
-            self._tx.execute(of_cluster.values(n_labelled=bindparam("total")), totals)
+    def stored_counts(self) -> Counter[str]:
+        """The same, counted one by one, for `check`."""
+        query = f"""SELECT cluster_id, count(*) FROM {self._name}
+            WHERE generation IN ({self._ours} AND is_visible) GROUP BY 1"""
+        return Counter({str(key): count for key, count in self._tx.sql(query)})
 
-    def erase(self, generation: Generation) -> None:
-        self._tx.sql(f"DELETE FROM {self._name} WHERE generation = ?", [generation.generation])
-        key = {"tree_id": self._tree_id, "generation": generation.generation}
-        self._tx.execute(delete(generations).filter_by(**key))
+    def _same(self, one: str, other: str) -> str:
+        return " AND ".join(f"{one}.{name} = {other}.{name}" for name in self._layout.key_columns)
 
-    def _staged(self, number: int) -> Generation:
-        for generation in self._select(generation=number, is_visible=False):
-            return generation
-        raise ConflictError("another job cleared away these labels as they were written; run again")
+    def _in(self, numbers: Iterable[int]) -> str:
+        return f"generation IN {_list(numbers)}"
 
-    def _delete_from(
-        self, generation: Generation, condition: str, parameters: list[Any]
-    ) -> Generation:
-        statement = f"""DELETE FROM {self._name} WHERE generation = {generation.generation}
-            AND {condition} RETURNING cluster_id"""
-        gone = Counter(str(row[0]) for row in self._tx.sql(statement, parameters))
-        if gone:
-            generation = replace(generation, counts=dict(Counter(generation.counts) - gone))
-            self._save(generation)
-        return generation
+    def _by(self, later_run: int) -> str:
+        visible = f"{self._ours} AND is_visible"
+        return f"""(run_id < {later_run} AND generation IN ({visible})
+            OR run_id IS NULL AND generation IN ({visible} AND run_id < {later_run}))"""
 
-    def _save(self, generation: Generation) -> None:
-        key = {"tree_id": self._tree_id, "generation": generation.generation}
-        self._tx.execute(update(generations).filter_by(**key).values(asdict(generation)))
+    def _delete(self, condition: str, parameters: Iterable[Any] = ()) -> int:
+        statement = f"DELETE FROM {self._name} WHERE {condition} RETURNING generation, cluster_id"
+        gone = Counter(map(tuple, self._tx.sql(statement, list(parameters))))
+        self._count({place: -count for place, count in gone.items()})
+        return gone.total()
+
+    def _count(self, tally: Tally) -> None:
+        gains: dict[int, Counter[str]] = defaultdict(Counter)
+        for (number, cluster), count in tally.items():
+            gains[number][NO_CLUSTER if cluster is None else str(cluster)] += count
+        self.generations.save(
+            [
+                replace(each, counts=dict(Counter(each.counts) + gains[each.generation]))
+                for each in self.generations.numbered(gains)
+            ]
+        )
+
+
+def _list(numbers: Iterable[int]) -> str:
+    return f"({', '.join(map(str, numbers))})"

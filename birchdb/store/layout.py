@@ -142,6 +142,11 @@ class Layout:
         return sql_names(["probability"], [key.field for key in self.keys])[0]
 
     @property
+    def labels_lead_with_key(self) -> bool:
+        """Where keys may come from any number of sources, so that one look-up finds a key."""
+        return bool(self.keys) and not self.tracks_rows
+
+    @property
     def key_columns(self) -> list[str]:
         """The keys' columns in birchdb's own tables."""
         return [f"k{position}" for position in range(len(self.keys))]

@@ -154,12 +154,26 @@ class RunStore:
             statement = f"DELETE FROM {table.name} WHERE tree_id = ? AND run_id < ?"
             self._tx.sql(statement, [self._tree_id, run_id])
 
+    def reference(self) -> int | None:
+        """The oldest run that still has its model."""
+        query = "SELECT min(run_id) FROM birchdb_prototypes WHERE tree_id = ?"
+        run_id: int | None = self._tx.scalar(query, [self._tree_id])
+        return run_id
+
+    def delete_models_before(self, run_id: int, *, keeps_reference: bool) -> None:
+        kept = self.reference() if keeps_reference else None
+        self.delete_before(run_id, [t for t in tables.MODEL_TABLES if t is not tables.prototypes])
+        statement = "DELETE FROM birchdb_prototypes WHERE tree_id = ? AND run_id > ? AND run_id < ?"
+        self._tx.sql(statement, [self._tree_id, kept or 0, run_id])
+
     def prune_before(self, run_id: int) -> None:
-        """A run keeps its one row in birchdb_runs for as long as labels name it."""
+        """A run keeps its one row in birchdb_runs for as long as labels name it or need it."""
         self.delete_before(run_id, [t for t in tables.HISTORY_TABLES if t is not tables.runs])
-        statement = """DELETE FROM birchdb_runs WHERE tree_id = ? AND run_id < ? AND run_id NOT IN (
-            SELECT run_id FROM birchdb_generations WHERE tree_id = ? AND run_id IS NOT NULL)"""
-        self._tx.sql(statement, [self._tree_id, run_id, self._tree_id])
+        statement = f"""DELETE FROM birchdb_runs WHERE tree_id = ? AND run_id < ? AND run_id <> ?
+            AND run_id NOT IN (
+                SELECT run_id FROM birchdb_generations WHERE tree_id = ? AND run_id IS NOT NULL
+                UNION SELECT run_id FROM birchdb_labels_{self._tree_id} WHERE run_id IS NOT NULL)"""
+        self._tx.sql(statement, [self._tree_id, run_id, self.reference() or 0, self._tree_id])
 
     def withdraw(self, run_id: int) -> int | None:
         """Delete what is left of a run, and return the one before it."""

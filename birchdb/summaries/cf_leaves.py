@@ -42,6 +42,12 @@ class CFLeaves(Leaves):
         by_column = features.ssd * metric if self.per_column else None
         return Entries(features.n, self._scaled(features.mean), ssd, by_column)
 
+    def rows_like(self, chosen: Ints) -> Floats:
+        rows = np.sqrt(self.features.variance)[chosen]
+        rows *= np.random.default_rng(0).standard_normal(rows.shape)
+        rows += self.features.mean[chosen]
+        return rows
+
     def warm_centers(self, before: EarlierRun) -> Floats:
         return self._scaled(before.field("center"))
 

@@ -41,6 +41,10 @@ class Leaves(ABC):
     @abstractmethod
     def for_method(self) -> Any: ...
 
+    @abstractmethod
+    def rows_like(self, chosen: Ints) -> Any:
+        """For each of these leaves, a row that it might hold."""
+
     def warm_centers(self, before: EarlierRun) -> Floats | None:
         return None
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from birchdb.arrays import Floats
+from birchdb.arrays import Floats, Ints
 from birchdb.methods.interface import Clustering, SampledRows
 from birchdb.summaries.leaves import EarlierRun, Leaves, Profiles
 
@@ -26,6 +26,9 @@ class SampleLeaves(Leaves):
     @property
     def for_method(self) -> SampledRows:
         return SampledRows(self.values, self.entry_weights)
+
+    def rows_like(self, chosen: Ints) -> Any:
+        return self.values[chosen]
 
     def profiles(self, clustering: Clustering) -> Profiles:
         order = np.argsort(clustering.labels, kind="stable")

@@ -5,6 +5,7 @@ from typing import Any
 from birchdb.changes.tracked import tracking
 from birchdb.handle.job import Job
 from birchdb.handle.open_tree import OpenTree
+from birchdb.labels.renew import follow_updates
 from birchdb.options import INGEST_OPTIONS, split_options
 from birchdb.results import Ingested
 
@@ -15,4 +16,7 @@ def ingest(tree: OpenTree, source: Any, options: dict[str, Any], dry_run: bool) 
         Job(tree, "ingest", logged=not dry_run) as job,
         tracking(tree, source, reading, workers) as rows,
     ):
-        return rows.ingest(job, columns, ingesting, shaping.given(), dry_run)
+        report = rows.ingest(job, columns, ingesting, shaping.given(), dry_run)
+        if (report.updated or report.deleted) and not dry_run:
+            follow_updates(tree)
+        return report

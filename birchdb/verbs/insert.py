@@ -14,6 +14,7 @@ from birchdb.errors import ConflictError, InvalidValueError, SourceError
 from birchdb.handle.job import Job
 from birchdb.handle.open_tree import OpenTree
 from birchdb.handle.tree_options import kind_of
+from birchdb.labels.renew import follow_updates
 from birchdb.limits import MAX_WEIGHT
 from birchdb.options import ColumnOptions, IngestOptions
 from birchdb.sources.interface import Batch
@@ -120,4 +121,6 @@ def _upsert(tree: OpenTree, data: Any, weights: Any, columns: ColumnOptions) -> 
     options = IngestOptions(mode="upsert", missing="error")
     job = Job(tree, "insert", logged=False)
     with ExitStack() as cleanup:
-        Tracked(tree, cleanup, Input("the batch", data)).ingest(job, columns, options, {})
+        report = Tracked(tree, cleanup, Input("the batch", data)).ingest(job, columns, options, {})
+    if report.updated:
+        follow_updates(tree)

@@ -1,14 +1,14 @@
 """`maintain`: the scheduled upkeep. Each step is safe to repeat, so jobs may overlap."""
 
-from contextlib import ExitStack, nullcontext
+from contextlib import nullcontext
 
 from birchdb import clock
-from birchdb.changes.tracked import Tracked, tracking
+from birchdb.changes.tracked import tracking
 from birchdb.errors import InvalidValueError, NotFoundError, SourceError, StorageError
 from birchdb.handle.each_tree import for_each_tree
 from birchdb.handle.job import Job
 from birchdb.handle.open_tree import Access, OpenTree
-from birchdb.labels.renew import label_and_publish
+from birchdb.labels.renew import follow_updates, publish
 from birchdb.options import (
     ClusterOptions,
     ColumnOptions,
@@ -22,7 +22,6 @@ from birchdb.runs.audit import faults_in
 from birchdb.runs.clustering import draft_run
 from birchdb.runs.drift import compile_model, fit_drift, share_changed
 from birchdb.runs.pruning import Pruning
-from birchdb.runs.publish import publish
 from birchdb.runs.request import ask
 from birchdb.store.db import housekeeping
 from birchdb.store.db.connection import Duty, Store
@@ -119,6 +118,8 @@ def _read_whole_table(
     except (SourceError, StorageError, NotFoundError) as error:
         report.faults.append(str(error))
         return
+    if (found.updated or found.deleted) and not report.dry_run:
+        follow_updates(tree)
     counts = {"delete": found.deleted, "add": found.added, "update": found.updated}
     counts["keep"] = found.absent
     report.actions += [
@@ -158,18 +159,12 @@ def _follow_drift(tree: OpenTree, enough: float, report: Maintained) -> bool:
 
 
 def recluster(tree: OpenTree) -> None:
-    """As the last run did, and with its labels where the rows are stored. Needs Duty.PUBLISH."""
+    """As the last run did, with its passes where the rows are stored. Needs Duty.PUBLISH."""
     with tree.reading() as access:
         can_label = _can_label(access)
     asked = ask(tree, ClusterOptions(), passes=None if can_label else 0)
-    draft = draft_run(tree, asked)
-    if not can_label:
-        publish(tree, draft, None)
-        return
-    with ExitStack() as cleanup:
-        rows = Tracked(tree, cleanup)
-        label_and_publish(tree, rows, draft, None, asked.options.get("passes", 0))
+    publish(tree, draft_run(tree, asked), passes=asked.options.get("passes", 0))
 
 
 def _can_label(access: Access) -> bool:
-    return access.record.shape.tracks_rows and bool(access.labels.generations())
+    return access.record.shape.tracks_rows and access.labels.generations.exist()

@@ -9,6 +9,7 @@ from birchdb.errors import CorruptionError, InvalidValueError
 from birchdb.handle import matching, receipts
 from birchdb.handle.job import Job
 from birchdb.handle.open_tree import Access, OpenTree, Writer
+from birchdb.labels.renew import follow_updates
 from birchdb.results import Merged
 from birchdb.store import catalog
 from birchdb.store.db.connection import Store
@@ -24,7 +25,7 @@ def merge_trees(tree: OpenTree, job: Job, others: Sequence[OpenTree]) -> Merged:
             raise InvalidValueError(
                 f"tree {tree.record.name!r} cannot be merged with itself, or with a backup of it"
             )
-    report = Merged()
+    report, n_changed = Merged(), 0
     with tree.changing() as writer:
         for other in others:
             with _snapshot(other, tree.store, writer) as source:
@@ -39,6 +40,9 @@ def merge_trees(tree: OpenTree, job: Job, others: Sequence[OpenTree]) -> Merged:
                 job.count(writer, **counts)
                 report.added += added
                 report.merged.append(source.record.name)
+                n_changed += counts.get("updated", 0) + counts.get("deleted", 0)
+    if n_changed:
+        follow_updates(tree)
     return report
 
 

@@ -10,7 +10,7 @@ from birchdb.changes.tracked import Tracked
 from birchdb.handle.job import Job
 from birchdb.handle.open_tree import OpenTree
 from birchdb.handle.tree_options import kind_of
-from birchdb.labels.renew import label_and_publish
+from birchdb.labels.renew import publish
 from birchdb.options import RUN_OPTIONS, ClusterOptions, ReadingOptions, split_options
 from birchdb.rebuilds.filling import from_sources, from_stored_rows, plan_on_stored_rows
 from birchdb.rebuilds.heirs import with_old_ids
@@ -21,7 +21,7 @@ from birchdb.rebuilds.wish import Wish
 from birchdb.results import Ingested, Labelled, Rebuilt
 from birchdb.runs.clustering import draft_run
 from birchdb.runs.draft import Draft
-from birchdb.runs.publish import latest, publish
+from birchdb.runs.publish import latest
 from birchdb.runs.request import Asked, ask
 from birchdb.sources.columns import listing
 from birchdb.store.db.connection import Duty
@@ -41,7 +41,7 @@ def rebuild(tree: OpenTree, source: Any, options: dict[str, Any], sources_only: 
         ExitStack() as scratch,
     ):
         with tree.reading() as access:
-            clocks, labelled = Clocks.of(access), access.labels.generations()
+            clocks, labelled = Clocks.of(access), access.labels.generations.visible()
         wish = Wish(tree.record, columns, ingesting, shaping)
         with ExitStack() as snapshots:
             origins = Origins(tree, snapshots)
@@ -56,12 +56,12 @@ def rebuild(tree: OpenTree, source: Any, options: dict[str, Any], sources_only: 
                 if labelled or not clocks.run_id:
                     labels = _label(new, draft, read, asked.options.get("passes", 0))
                 else:
-                    publish(new, draft, None)
+                    publish(new, draft)
         with new.reading() as built, tree.writing() as writer:
             switch(writer, built, clocks, keeps_merges=not sources_only)
             tree.discard_cache()
             job.count(writer, added=ingested.added, skipped=ingested.skipped)
-            size, now = writer.size(), {each.source for each in writer.labels.generations()}
+            size, now = writer.size(), {each.source for each in writer.labels.generations.visible()}
         now |= {KEYED_ROWS, *(file.name for each in read for file in each.files)}
         if lost := sorted({each.source for each in labelled} - now):
             _log.info(f"no labels go by {listing(lost, 3)} any more; `birchdb label` gives them")
@@ -119,7 +119,9 @@ def _label(new: OpenTree, draft: Draft | None, read: Sequence[Origin], passes: i
     for source in [()] if new.record.shape.tracks_rows else sources:
         with ExitStack() as cleanup:
             rows = Tracked(new, cleanup, *source)
-            reports.append(label_and_publish(new, rows, draft, None, passes))
+            report = publish(new, draft, rows, None, passes)
+        assert report
+        reports.append(report)
         draft = None
     counts = ("labelled", "skipped", "outliers")
     totals: dict[str, Any] = {name: sum(getattr(each, name) for each in reports) for name in counts}

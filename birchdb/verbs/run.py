@@ -10,10 +10,10 @@ from birchdb.changes.tracked import Tracked, tracking
 from birchdb.handle.job import Job
 from birchdb.handle.open_tree import Access, OpenTree
 from birchdb.handle.tree_options import kind_of, require_agreement
-from birchdb.labels.renew import is_labelled, label_and_publish
+from birchdb.labels.renew import is_labelled, publish
 from birchdb.options import RUN_OPTIONS, ClusterOptions, LabelOptions, split_options
 from birchdb.results import Run
-from birchdb.runs.publish import latest, publish
+from birchdb.runs.publish import latest
 from birchdb.runs.request import Asked, ask
 from birchdb.store.db.connection import Duty
 
@@ -43,15 +43,12 @@ def _renew(tree: OpenTree, rows: Tracked, clustering: ClusterOptions, options: L
     with tree.reading() as access:
         is_current = _is_current(access, asked)
         needs_labels = has_rows and not (is_current and is_labelled(access, rows, relabel))
-    draft = labelled = None
+    draft = None
     if not is_current:
         from birchdb.runs.clustering import draft_run
 
         draft = draft_run(tree, asked)
-    if needs_labels:
-        labelled = label_and_publish(tree, rows, draft, relabel, passes if draft else 0)
-    else:
-        publish(tree, draft, None)
+    labelled = publish(tree, draft, rows if needs_labels else None, relabel, passes)
     if relabel and relabel != tree.record.source.get("relabel"):
         with tree.writing() as writer:
             writer.amend(source={**writer.record.source, "relabel": relabel})

@@ -86,7 +86,7 @@ def test_ties_count_once(db, url, kind):
         assert follow(db, url, table="e", cursor="at", batch_size=15).added == 40
 
 
-@pytest.mark.parametrize("at_write", [2, 4, 9])
+@pytest.mark.parametrize("at_write", [2, 4, 8])
 def test_an_interrupted_read_resumes(db, url, at_write):
     query(url, "CREATE TABLE e (id integer, a float8, b float8)")
     add_rows(url, "e", [i // 9 * 2 for i in range(200)], ROWS[:200])

@@ -7,8 +7,8 @@ from scipy.cluster import hierarchy
 from sklearn.cluster import HDBSCAN
 
 import birchdb
+from birchdb.labels import show as showing
 from birchdb.methods.registry import METHOD_NAMES, find_method
-from birchdb.store.labels import LabelStore
 from tests.api.data import CENTRES, blobs, same_partition, save_csv
 from tests.sql import query, scalar
 
@@ -157,7 +157,7 @@ def test_readers_see_whole_runs_and_their_views_survive(db, database_url, monkey
     view = """SELECT run_id, count(*) AS n_rows, count(DISTINCT cluster_id) AS k
         FROM t_labels JOIN t_clusters USING (cluster_id)"""
     query(database_url, f"CREATE VIEW mine AS {view} GROUP BY run_id")
-    show, seen = LabelStore.show, []
+    show, seen = showing.show, []
 
     def fail_at_the_last_moment(*arguments, **options):
         show(*arguments, **options)
@@ -165,7 +165,7 @@ def test_readers_see_whole_runs_and_their_views_survive(db, database_url, monkey
         raise RuntimeError
 
     with monkeypatch.context() as patch, pytest.raises(RuntimeError):
-        patch.setattr(LabelStore, "show", fail_at_the_last_moment)
+        patch.setattr(showing, "show", fail_at_the_last_moment)
         tree.run(points, k=3)
     assert seen == query(database_url, "SELECT * FROM mine") == [(1, 500, 10)]
     tree.run(points, k=3)
@@ -216,21 +216,19 @@ def test_passes_on_a_part_of_the_tree_leave_its_clusters_whole(db, tmp_path, cap
     assert caplog.text.count("not refined") == 2
 
 
-def test_labels_of_retired_clusters_are_renewed_source_by_source(
+def test_labels_of_retired_clusters_are_renewed_for_every_source(
     db, database_url, tmp_path, caplog
 ):
     files = [save_csv(tmp_path / f"{seed}.csv", blobs(300, seed)[0]) for seed in (0, 1)]
     for file in files:
         db.run("t", file, k=10, method="ward", relabel="new")
     tree = db.tree("t")
-    tree.cut(2)
-    tree.maintain(keep_runs=1)  # Or the old ids would come back.
-    tree.cut(10)
-    assert tree.run().labelled.labelled == 300
-    assert dead_labels(database_url) > 0
-    assert "0.csv' name retired clusters" in caplog.text
-    assert tree.label(files[0]).labelled == 300
-    assert dead_labels(database_url) == 0
+    for k in (2, 10):
+        tree.cut(k)
+        assert dead_labels(database_url) == 0
+    assert query(database_url, "SELECT run_id, count(*) FROM t_labels GROUP BY 1") == [(4, 600)]
+    assert tree.run().labelled is None
+    assert "cannot be read" not in caplog.text
 
 
 @pytest.mark.parametrize(("count", "typos"), [(60, 1), (600, 5)])

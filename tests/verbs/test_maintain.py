@@ -95,10 +95,10 @@ def test_old_runs_jobs_and_abandoned_labels_are_pruned(db, database_url):
     db.run("t", frame(60), k=2)
     for k in (3, 4, 5):
         db.tree("t").cluster(k)
-    query(
-        database_url, "INSERT INTO birchdb_generations VALUES (1, 9, 'x', false, NULL, '{}', '{}')"
-    )
-    query(database_url, "INSERT INTO birchdb_labels_1 VALUES (9, 1, 0, 0, false)")
+    columns = "(tree_id, generation, source, is_visible, counts, mark)"
+    abandoned = f"birchdb_generations {columns} VALUES (1, 9, 'x', false, '{{}}', '{{}}')"
+    query(database_url, f"INSERT INTO {abandoned}")
+    query(database_url, "INSERT INTO birchdb_labels_1 (generation, row_number) VALUES (9, 1)")
     (report,) = db.maintain(keep_runs=2, keep_jobs=2)
     assert len(report.actions) == 3
     assert query(database_url, "SELECT DISTINCT run_id FROM t_history ORDER BY 1") == [(3,), (4,)]

@@ -186,8 +186,7 @@ class AppendTracker:
     def _span(
         self, name: str, results: Iterable[object], part: Part, start: int, position: Position
     ) -> Span:
-        has_keys = bool(self.tree.record.shape.keys)
-        return Span(name, results, part.n_rows - start, position, not start, has_keys)
+        return Span(name, results, part.n_rows - start, position, not start)
 
 
 def open_ledger(tree: OpenTree, *, is_checked: bool = True) -> tuple[Ledger, Editions]:

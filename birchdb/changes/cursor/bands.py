@@ -96,7 +96,7 @@ class BandHashes:
         """The keys of all the counted rows, if the labels have exactly those."""
         with self._reading() as access:
             layout, mark = access.record.shape, self._mark
-            generations = access.labels.generations(source=mark.source)
+            generations = access.labels.generations.of([mark.source])
             if sum(sum(each.counts.values()) for each in generations) != mark.rows_done:
                 return None
             if not layout.keys or any(key.is_real for key in layout.keys):

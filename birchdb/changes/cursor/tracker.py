@@ -115,7 +115,7 @@ class CursorTracker:
         before, count = last.get("rows", 0), reading.rows.n_rows
         position: Position = {"rows": before + count, "cursor": reading.end.position()}
         position |= {"recovered": state.recovered} if state.recovered else {}
-        yield Span(mark.source, work(reading.to_label(before)), count, position, not last, has_keys)
+        yield Span(mark.source, work(reading.to_label(before)), count, position, not last)
 
     def _follows(self, start: CursorState) -> bool:
         """Whether the rows at hand are those after this state."""

@@ -83,7 +83,6 @@ def delete_rows(writer: Writer, keys: Keys) -> int:
         _take_out(writer, summary, stored)
     _next_stamp(writer)
     writer.labels.delete_keys(keys)
-    writer.labels.recount(writer.record.run_id)
     return int((stored.entry_ids != NO_ENTRY).sum())
 
 

@@ -42,32 +42,21 @@ class KeyedTracker:
 
     def since(self, position_of: PositionOf, work: Work) -> Iterator[Span]:
         if self.found:
-            yield self._of_source(self.found, position_of, work)
+            yield self._of_source(self.found, work)
             return
         since = (position_of(KEYED_ROWS) or {}).get("stamp", 0)
         with self.tree.reading() as access:
             position = {"stamp": rows_stamp(access.tx, access.tree_id)}
         pages = stored_pages(self.tree.reading, since)
         results = work(Batch(page.values, page.keys, page.weights) for page in pages)
-        yield Span(KEYED_ROWS, results, None, position, not since, True, is_spooled=False)
+        yield Span(KEYED_ROWS, results, None, position, not since, is_spooled=False)
 
-    def _of_source(self, found: Input, position_of: PositionOf, work: Work) -> Span:
-        """Its snapshot's labels replace the tree's own; any other source's are added to them."""
-        rows, stored = read_whole(self.tree, found, self.cleanup), self.tree.record.source
+    def _of_source(self, found: Input, work: Work) -> Span:
+        """What is in memory has no name of its own, so it adds to the labels of the last such."""
+        rows = read_whole(self.tree, found, self.cleanup)
         comparison.require_unique_keys(rows)
-        mode = stored.get("mode") or ("snapshot" if found.table else "upsert")
-        is_snapshot = stored.get("name") == found.name and mode == "snapshot" and rows.n_rows > 0
-        name = KEYED_ROWS if is_snapshot else found.name
-        if position_of(name) is None:
-            return Span(name, work(rows.batches()), rows.n_rows, {}, is_snapshot, True)
-        results = work(map(self._unlabelled, rows.batches()))
-        return Span(name, results, rows.n_rows, {}, False, True, is_spooled=False)
-
-    def _unlabelled(self, batch: Batch) -> Batch:
-        wanted = np.ones(len(batch), bool)
-        with self.tree.reading() as access:
-            wanted[access.labels.positions_with_labels(batch.keys)] = False
-        return batch[wanted]
+        is_whole = bool(found.address and rows.n_rows)
+        return Span(found.name, work(rows.batches()), rows.n_rows, {}, is_whole)
 
 
 class Sync:

@@ -20,13 +20,13 @@ metadata = MetaData()
 VECTOR = LargeBinary().with_variant(ARRAY(Double), "postgresql")
 
 
-def _index_by(name: str, column: str) -> Index:
+def index_by(name: str, column: str, *more: str) -> Index:
     """Of every row, but PostgreSQL may use it only for a query that names the column.
 
     Taking a tree for empty, it would else scan the tree by this index for each look-up by key.
     """
     always = text(f"{column} IS NULL OR {column} IS NOT NULL")
-    return Index(name, "tree_id", column, postgresql_where=always)
+    return Index(name, "tree_id", column, *more, postgresql_where=always)
 
 
 heads = Table(
@@ -78,7 +78,7 @@ entries = Table(
     Column("diameter", Double, nullable=False),
     Column("mean", VECTOR, nullable=False),
     Column("ssd", VECTOR, nullable=False),
-    _index_by("birchdb_entries_by_node", "node_id"),
+    index_by("birchdb_entries_by_node", "node_id"),
 )
 
 # Where an entry went in a rebuild. Flattened: entry_id is always a live entry.
@@ -88,7 +88,7 @@ forwards = Table(
     Column("tree_id", Integer, primary_key=True),
     Column("old_id", BigInteger, primary_key=True),
     Column("entry_id", BigInteger, nullable=False),
-    _index_by("birchdb_forwards_by_entry", "entry_id"),
+    index_by("birchdb_forwards_by_entry", "entry_id"),
     sqlite_with_rowid=False,
 )
 

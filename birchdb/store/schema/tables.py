@@ -15,8 +15,9 @@ from sqlalchemy import (
     Table,
     Text,
 )
+from sqlalchemy.schema import SchemaItem
 
-from birchdb.store.schema.page_tables import metadata
+from birchdb.store.schema.page_tables import index_by, metadata
 
 _TIME = DateTime(timezone=True)
 
@@ -25,7 +26,7 @@ def _required(name: str, kind: Any) -> Column[Any]:
     return Column(name, kind, nullable=False)
 
 
-def _tree_table(name: str, key: dict[str, Any], *columns: Column[Any]) -> Table:
+def _tree_table(name: str, key: dict[str, Any], *columns: SchemaItem) -> Table:
     key_columns = [
         Column(column, kind, primary_key=True, autoincrement=False)
         for column, kind in {"tree_id": Integer, **key}.items()
@@ -174,6 +175,10 @@ generations = _tree_table(
     Column("run_id", Integer),
     _required("counts", JSON),
     _required("mark", JSON),
+    Column("state", Text, nullable=False, server_default="fresh"),
+    Column("address", JSON),
+    index_by("birchdb_generations_by_source", "source", "is_visible"),
+    index_by("birchdb_generations_by_state", "is_visible", "state"),
 )
 
 runs = _run_table(

@@ -10,6 +10,7 @@ from sqlalchemy import (
     Integer,
     LargeBinary,
     MetaData,
+    PrimaryKeyConstraint,
     Table,
     Text,
 )
@@ -41,6 +42,7 @@ def value_columns(layout: Layout) -> list[str]:
 
 
 def labels_table(tree_id: int, layout: Layout) -> Table:
+    key = layout.key_columns or ["row_number"]
     return Table(
         f"birchdb_labels_{tree_id}",
         MetaData(),
@@ -50,7 +52,11 @@ def labels_table(tree_id: int, layout: Layout) -> Table:
         Column("distance", Double),
         Column("is_outlier", Boolean),
         Column("probability", Double),
+        Column("run_id", Integer),  # Null where it is the generation's.
         *([Column("cursor", _type_of(layout.cursor))] if layout.cursor else []),
+        PrimaryKeyConstraint(
+            *([*key, "generation"] if layout.labels_lead_with_key else ["generation", *key])
+        ),
         sqlite_with_rowid=False,
     )
 

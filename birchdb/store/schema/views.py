@@ -53,6 +53,9 @@ class _Queries:
 
     def all(self) -> dict[str, str]:
         tree = f"tree_id = {self._tree_id}"
+        labelled = ["birchdb_generations g", f"birchdb_labels_{self._tree_id} l"]
+        if self._layout.labels_lead_with_key:
+            labelled.reverse()  # SQLite joins them in this order.
         queries = {
             "clusters": f"""SELECT {self._cluster_fields()} FROM birchdb_clusters c
                 WHERE c.{tree} AND c.run_id = {self._latest_run}""",
@@ -65,9 +68,10 @@ class _Queries:
                 weighted_diameter, silhouette, options FROM birchdb_runs WHERE {tree}""",
             "entries": self._entries(),
             "labels": f"""SELECT {self._key_fields("l") or "g.source, l.row_number"},
-                l.cluster_id, l.distance, l.is_outlier, g.run_id,{self._carried_cursor()}
+                l.cluster_id, l.distance, l.is_outlier,
+                coalesce(l.run_id, g.run_id) AS run_id,{self._carried_cursor()}
                 l.probability AS {self._layout.probability_field}
-                FROM birchdb_generations g CROSS JOIN birchdb_labels_{self._tree_id} l
+                FROM {" CROSS JOIN ".join(labelled)}
                 WHERE g.{tree} AND g.is_visible AND l.generation = g.generation""",
         }
         if self._layout.tracks_rows:

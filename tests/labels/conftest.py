@@ -1,0 +1,1 @@
+from tests.verbs.conftest import calendar  # noqa: F401
