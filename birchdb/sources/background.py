@@ -47,6 +47,9 @@ def map_ahead(
     workers = ThreadPoolExecutor(_BLOCKS_AT_ONCE, "birchdb-parser")
     try:
         for item in items:
+            if not (started or may_pass(item)):  # A thread would only be waited for.
+                yield item, work(item)
+                continue
             started.append((item, workers.submit(work, item)))
             yield from finished(_BLOCKS_AT_ONCE - 1 if may_pass(item) else 0)
         yield from finished(0)

@@ -30,7 +30,7 @@ class Header:
 
 
 def find_header(head: Sequence[Row], options: ReadOptions, name: str) -> Header:
-    numbered = [(index, row) for index, row in enumerate(head) if _n_filled(row)]
+    numbered = [(index, row) for index, row in enumerate(head) if "".join(row).strip()]
     if not numbered:
         raise SourceError(f"{name} is empty")
     rows = [row for _, row in numbered]
@@ -187,7 +187,7 @@ def _is_comment(row: Row) -> bool:
 
 
 def _n_filled(row: Row) -> int:
-    return sum(1 for field in row if field.strip())
+    return sum(map(bool, map(str.strip, row)))
 
 
 def _n_used(row: Row) -> int:

@@ -29,6 +29,7 @@ _WORDS = (
 )
 _LONGEST_WORD = 9  # Seven bits a letter.
 _WORD_CODES = np.array([sum(ord(c) << 7 * i for i, c in enumerate(w[::-1])) for w in _WORDS])
+_BEGINS_WORD = np.array([any(w[0] == chr(byte).lower() for w in _WORDS) for byte in range(256)])
 _WORD_VALUES = np.array(list(_WORDS.values()))
 
 
@@ -221,7 +222,7 @@ def _of_numeral(data: Any, at: int, end: int) -> tuple[Any, int]:
 @subroutine(_nrt=False)
 def _of_words(data: Any, start: int, end: int, is_nested: bool) -> Any:
     """Line ends may be of any system, and a list's or an object's marks of any language."""
-    if end - start <= _LONGEST_WORD:
+    if end - start <= _LONGEST_WORD and _BEGINS_WORD[_byte(data, start, end)]:
         code = highest = 0
         for at in range(start, end):
             byte = _byte(data, at, end)

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from datetime import date
 from decimal import Decimal
 from functools import lru_cache
+from itertools import filterfalse
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -86,8 +87,12 @@ class Tally:
 
     def is_rounded_off(self) -> bool:
         """Whether these are long numbers of one length, which a spreadsheet has cut short."""
-        found = [_ROUNDED_OFF.fullmatch(str(text)) for text in self._first if not is_blank(text)]
-        return all(found) and len({each[1] for each in found if each}) == 1
+        exponents = set()
+        for text in filterfalse(is_blank, self._first):
+            if not (found := _ROUNDED_OFF.fullmatch(str(text))):
+                return False
+            exponents.add(found[1])
+        return len(exponents) == 1
 
     def _is_mostly(self, *kinds: str) -> bool:
         return 2 * sum(self.kinds[kind] for kind in kinds) >= self.kinds.total()
@@ -105,14 +110,15 @@ class Tally:
             others = (value for value in values if not isinstance(value, str))
             self.kinds.update(self._kind(value) for value in others if not is_blank(value))
         texts = [text for text in texts if text not in self.na] if self.na.words else texts
-        shapes = [units.with_powers(text).translate(_ONES) for text in texts]
+        texts = [text.replace("\0", " ") for text in texts]
+        shapes = units.with_powers("\0".join(texts)).translate(_ONES).split("\0")[: len(texts)]
         examples = dict(zip(shapes, texts, strict=True))
         for shape, count in Counter(shapes).items():
             kind, unit, clues = _judged_text(shape if len(shape) < _LONGEST_JUDGED else "long")
             text = examples[shape]
             if kind == "time" and not times.is_time(text.strip()):
                 kind = "text"
-            elif kind == "text" and text.lstrip()[0] == "[":
+            elif kind == "text" and text.lstrip().startswith("["):
                 kind = self._kind_of_stored(text)
             elif kind == "code":
                 self._codes.update([text] if count == 1 else self._like(shape, shapes, texts))
@@ -120,8 +126,10 @@ class Tally:
                 self._letters.add(text)
             if kind != "blank":
                 self.kinds[kind] += count
-            self.units.update({unit: count} if unit else {})
-            self.clues.update(dict.fromkeys(clues, count))
+            if unit:
+                self.units[unit] += count
+            for clue in clues:
+                self.clues[clue] += count
 
     def _like(self, shape: str, shapes: list[str], texts: list[str]) -> list[str]:
         """Two different codes settle the matter, so more are not looked for."""

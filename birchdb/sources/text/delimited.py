@@ -106,7 +106,8 @@ class DelimitedSource(TabularSource):
         return self._delimiter.join(["field"] * len(self._names)).encode() + b"\n"
 
     def _chunks(self, request: Wanted) -> Iterator[Chunk]:
-        return self._blocks(request) if request.is_sample else read_ahead(self._blocks(request))
+        blocks = self._blocks(request)
+        return blocks if request.is_sample or self._text.is_short else read_ahead(blocks)
 
     def _blocks(self, request: Wanted) -> Generator[Chunk, None, None]:
         # Columns that hold NA or the like go through text, which takes twice as long.
@@ -141,7 +142,7 @@ class DelimitedSource(TabularSource):
 
         def may_pass(task: _Task) -> bool:
             """A quoted field may run past the block's end, and `_split` then reads on."""
-            return not request.is_sample and b'"' not in task.block
+            return not (request.is_sample or self._text.is_short) and b'"' not in task.block
 
         size = _SAMPLE_BYTES if request.is_sample else BLOCK_BYTES
         blocks = iter(partial(lines.block, size, self._header), self._header)

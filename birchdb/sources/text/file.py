@@ -94,6 +94,7 @@ class TextFile:
         self._encoding = options.encoding or "utf-8"
         with self._explained(), self._open_bytes() as file:
             start = file.read(_HEAD_BYTES)
+        self.is_short = len(start) < _HEAD_BYTES  # Starting threads would cost more than it saves.
         if options.encoding is None:
             self._encoding = self._detect_encoding(start)
         # Decoding only to encode again would add a quarter to the time of reading a CSV.

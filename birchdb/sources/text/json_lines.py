@@ -55,7 +55,7 @@ class JsonLinesSource(TabularSource):
         for (first, block, _), chunk in map_ahead(
             lambda task: self._parse_quickly(task[1], request) if task[2] else None,
             tasks,
-            may_pass=lambda task: task[2],
+            may_pass=lambda task: task[2] and not self._text.is_short,
         ):
             if chunk:
                 yield chunk
