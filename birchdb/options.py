@@ -58,6 +58,21 @@ def _names(value: Any) -> list[str]:
     return names
 
 
+def _pairs(value: Any) -> list[str]:
+    if len(names := _names(value)) % 2:
+        raise ValueError("the names of a latitude and a longitude")
+    return names
+
+
+def _weights(value: Any) -> dict[str, float]:
+    try:
+        if isinstance(value, str):
+            value = dict(each.rsplit("=", 1) for each in value.split(","))
+        return {str(name): _number(1e6)(weight) for name, weight in value.items()}
+    except (ValueError, AttributeError):
+        raise ValueError("columns with weights from 0 to 1e6, such as spend=2,age=0.5") from None
+
+
 def _duration(value: Any) -> float:
     if isinstance(value, timedelta):
         value = value.total_seconds()
@@ -211,11 +226,31 @@ class ReadingOptions(Options):
 
 
 @dataclass(frozen=True)
-class ColumnOptions(Options):
-    """Fixed by the first rows that the tree takes."""
+class FeatureOptions(Options):
+    """How a numeric tree compares its columns."""
 
     title = "Columns"
-    columns: list[str] | None = _option(_names, "A,B", "The features (default: numeric columns).")
+    mixed: bool | None = _flag("Take categories and booleans too, by default.")
+    as_category: list[str] | None = _option(_names, "A,B", "Numbers that are codes.")
+    log: list[str] | None = _option(_names, "A,B", "Compare these by their logarithms.")
+    feature_weights: dict[str, float] | None = _option(
+        _weights, "A=2,B=0.5", "Each column's part of the squared distance (default 1)."
+    )
+    profile: list[str] | None = _option(_names, "A,B", "Summarise these, but do not compare them.")
+    geo: list[str] | None = _option(_pairs, "LAT,LON", "Points on the Earth, in degrees.")
+    vector: list[str] | None = _option(_names, "COLUMN", "Vectors, as JSON text or float32 blobs.")
+    metric: str | None = _option(
+        _one_of("cosine", "euclidean"), "METRIC", "cosine (default for vectors) or euclidean."
+    )
+
+
+@dataclass(frozen=True)
+class ColumnOptions(FeatureOptions):
+    """Fixed by the first rows that the tree takes."""
+
+    columns: list[str] | None = _option(
+        _names, "A,B", "The features, of any type (default: numbers)."
+    )
     exclude: list[str] | None = _option(
         _optional_names, "A,B", "Columns to leave out of the features."
     )

@@ -9,15 +9,10 @@ from typing import TYPE_CHECKING, Any
 
 import orjson
 
+from birchdb.figures import cluster_cells, format_figure, telling_columns
+
 if TYPE_CHECKING:
     from birchdb.arrays import Flags, Floats, Ints
-
-
-def format_figure(value: Any) -> str:
-    """A number or a category, short enough for a table's cell."""
-    if value is None or isinstance(value, str):
-        return (value or "")[:30]
-    return f"{value:,.0f}" if 1000 <= abs(value) < 1e15 else f"{value:.4g}"
 
 
 def describe_finding(structure: str | None, clarity: float | None, k: int) -> str | None:
@@ -92,6 +87,7 @@ class Run(Result):
     structure: str | None = None  # What `auto` found: round, graph or segments.
     clarity: float | None = None  # From 0 to 1.
     finding: str | None = None  # Those two in words.
+    profiled: list[str] = field(default_factory=list)  # The columns that are not compared.
     is_new: bool = True  # False when `run` found nothing new and kept the last one.
     ingested: Ingested | None = None
     labelled: Labelled | None = None
@@ -102,7 +98,7 @@ class Run(Result):
 
     @property
     def centers(self) -> Floats:
-        """In the source's units. A categorical tree gives each column's most common value."""
+        """In the source's units. A category gives its most common value, and a time is text."""
         return self._array("center")
 
     @property
@@ -114,17 +110,19 @@ class Run(Result):
 
         values = [cluster[name] for cluster in self.clusters]
         # Clusters of baskets have lists of top items that differ in length.
-        return np.array(values, object if name == "center" and self.method == "rock" else None)
+        is_text = name == "center" and not all(isinstance(v, float) for row in values for v in row)
+        return np.array(values, object if is_text else None)
 
     def __repr__(self) -> str:
         return f"<Run {self.run_id}: {self.k} clusters of {self.n:,.0f} rows by {self.method}>"
 
     def _repr_html_(self) -> str:
-        """A notebook shows the largest clusters, and the first columns of their centres."""
-        rows = [["cluster", "n", *self.columns[:10]]]
+        """A notebook shows the largest clusters, in the columns that tell them apart."""
+        shown = telling_columns(vars(self), 10)
+        rows = [["cluster", "n", *(self.columns[column] for column in shown)]]
         for cluster in sorted(self.clusters, key=lambda cluster: -cluster["n"])[:30]:
-            cells = [cluster["cluster_id"], cluster["n"], *cluster["center"][:10]]
-            rows.append([format_figure(cell) for cell in cells])
+            figures = map(format_figure, (cluster["cluster_id"], cluster["n"]))
+            rows.append([*figures, *cluster_cells(vars(self), cluster, shown)])
         lines = ("".join(f"<td>{escape(cell)}</td>" for cell in row) for row in rows)
         body = "".join(f"<tr>{line}</tr>" for line in lines)
         return f"<table><caption>{escape(repr(self)[1:-1])}</caption>{body}</table>"

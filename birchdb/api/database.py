@@ -6,10 +6,11 @@ from contextlib import suppress
 from typing import Any, Self
 
 from birchdb.api.tree import Tree
+from birchdb.encoding.plan import require_same_columns
 from birchdb.errors import InvalidValueError, NotFoundError
 from birchdb.handle.open_tree import OpenTree, tree_names
 from birchdb.handle.tree_options import settings_for
-from birchdb.options import Policy, TreeOptions, split_options
+from birchdb.options import ColumnOptions, FeatureOptions, Policy, TreeOptions, split_options
 from birchdb.results import Ingested, Maintained, Merged, Run
 from birchdb.store import migrate
 from birchdb.store.db.connection import DEFAULT_LOCK_TIMEOUT, Store, Target
@@ -59,10 +60,12 @@ class Database:
 
     def create_tree(self, name: str, *, exist_ok: bool = False, **options: Any) -> Tree:
         """Create a tree with the tree options. With `exist_ok`, open one that agrees with them."""
-        (given,) = split_options(options, TreeOptions)
+        given, features = split_options(options, TreeOptions, FeatureOptions)
         settings_for(given.given(), 1, "none")
         opened = OpenTree.existing_or_new(self._store, name, self._cache_mb)
-        opened.create(given.given(), exist_ok=exist_ok)
+        opened.create(given.given() | features.given(), exist_ok=exist_ok)
+        if opened.record.layout:
+            require_same_columns(opened.record, ColumnOptions(**features.given()))
         return Tree(opened)
 
     def run(self, name: str, source: Any = None, **options: Any) -> Run:

@@ -12,12 +12,14 @@ from birchdb.sources.interface import Batch
 
 if TYPE_CHECKING:
     from birchdb.cf.features import Features
+    from birchdb.encoding.encoding import Encoding
 
 
 class Summarised(NamedTuple):
     """Rows that a worker has made into leaf entries."""
 
     entries: Features
+    encoding: Encoding  # The worker's, which has fitted itself to those rows.
     added: int
     skipped: int
 

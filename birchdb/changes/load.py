@@ -43,6 +43,7 @@ class Load:
     report: Ingested = field(init=False)
     n_due: int | None = None  # The rows to add, where the tracker knows.
     to_remember: dict[str, Any] = field(default_factory=dict)  # Stored with the source.
+    words: dict[float, str] = field(default_factory=dict)  # Of the category codes read.
     _planned_on: str | None = None
 
     def __post_init__(self) -> None:
@@ -80,7 +81,8 @@ class Load:
 
     def _take(self, plan: Plan, means: list[float] | None) -> None:
         self.plan = plan
-        self.encoder = Encoder(plan.layout, self.input.name, self.options.missing or "skip", means)
+        missing = self.options.missing or "skip"
+        self.encoder = Encoder(plan.layout, self.input.name, missing, means, words=self.words)
         if "report" not in vars(self):  # A load that was overtaken keeps its counts.
             self.report = blank_report(plan.layout, plan.settings, self.source, self.options)
             self.report.skipped_columns = plan.skipped_columns
@@ -88,6 +90,13 @@ class Load:
     def accept(self, rows: ParsedRows, source_rows: int, earlier: int = 0) -> None:
         """`earlier` counts the source's incomplete rows that were not read this time."""
         rows.require_enough_values(self.options.missing_limit, source_rows, earlier)
+        na = self.input.options.get("na")
+        if self.job.verb != "insert" and (na is None or any(na)):
+            # A tree from before sentinels were refused may be full of them already.
+            may_refuse = self.tree.record.layout is None or bool(self.plan.layout.features)
+            rows.survey.require_no_sentinel(
+                rows.layout, self.input.name, source_rows, may_refuse=may_refuse
+            )
         self.encoder, self.report.missing = rows.encoder, rows.missing_counts
 
     def perform(self, changes: Iterator[Change]) -> None:
@@ -111,7 +120,8 @@ class Load:
                 advance(counts.total())
 
     def _apply(self, writer: Writer, change: Change) -> Counter[str]:
-        self.plan.adopt(writer)
+        writer.adopt(self.plan.layout, self.plan.settings, self.plan.options)
+        writer.words = self.words
         if self.job.verb != "insert":
             stored = source_to_store(
                 writer.record.source, self.source, self.options, self.encoder.means
@@ -147,10 +157,10 @@ class Load:
                 if writer and len(rows):
                     edit = summary().insert if name == "added" else summary().forget_values
                     edit(rows.values, rows.weights)
-            for entries, added, skipped in change.summarised:
+            for entries, encoding, added, skipped in change.summarised:
                 counts.update(added=added, skipped=skipped)
                 if writer and added:
-                    summary().insert_features(entries)
+                    summary().absorb(entries, encoding)
         return counts
 
     def _countable(self, change: Change, counts: Counter[str]) -> Iterable[tuple[str, Batch]]:

@@ -12,6 +12,7 @@ from birchdb.changes.inputs import Input
 from birchdb.changes.spool import RowSpool
 from birchdb.encoding.encoder import Encoder, usable
 from birchdb.encoding.plan import selection_for
+from birchdb.encoding.sentinels import Survey
 from birchdb.errors import SourceError
 from birchdb.handle.open_tree import OpenTree
 from birchdb.progress import track
@@ -30,6 +31,7 @@ class ParsedRows:
     def __init__(self, encoder: Encoder) -> None:
         self.layout = encoder.layout
         self.n_incomplete = 0
+        self.survey = Survey()
         self._encoder = encoder
         self._spool = RowSpool()
         self._holes = np.zeros(self.layout.width, np.int64)
@@ -74,6 +76,8 @@ class ParsedRows:
             self.n_incomplete += int((~usable(encoder.layout, Batch(values, [], weights))).sum())
         if encoder.missing == "mean" and encoder.means is None:
             self._sums += np.nansum(batch.values, axis=0)
+        if self.layout.is_numeric:
+            self.survey.add(batch.values, self.n_rows)
         self._spool.append(batch)
 
     @property

@@ -5,20 +5,13 @@ from collections.abc import Sequence
 from typing import Any
 
 from birchdb.cli.terminal import print_table, say
-from birchdb.results import (
-    Condensed,
-    Ingested,
-    Labelled,
-    Maintained,
-    Merged,
-    Rebuilt,
-    Run,
-    format_figure,
-)
+from birchdb.figures import cluster_cells, format_figure, telling_columns
+from birchdb.results import Condensed, Ingested, Labelled, Maintained, Merged, Rebuilt, Run
 
 _MOST_NAMES = 20
 _MOST_CLUSTERS = 30
 _MOST_COLUMNS = 6
+_REMEDIES = dict.fromkeys(("text", "true or false"), "; --mixed takes categories")
 
 
 def _names(names: Sequence[str]) -> str:
@@ -32,7 +25,7 @@ def ingested(report: Ingested) -> None:
     say(f"Columns: {_names(report.columns)} (scale: {report.scale})")
     by_reason = defaultdict(list)
     for name, reason in report.skipped_columns.items():
-        by_reason[reason].append(name)
+        by_reason[reason + _REMEDIES.get(reason, "")].append(name)
     say(*(f"Skipped: {_names(names)} ({reason})" for reason, names in by_reason.items()))
     if report.missing:
         say(
@@ -107,15 +100,12 @@ def _event(link: dict[str, Any]) -> str:
 
 def _clusters(run: dict[str, Any]) -> None:
     largest = sorted(run["clusters"], key=lambda cluster: -cluster["n"])[:_MOST_CLUSTERS]
-    names = [name[:20] for name in run["columns"][:_MOST_COLUMNS]]
-    rows = []
-    for cluster in largest:
-        center = cluster["center"]
-        if len(run["columns"]) == 1 and len(center) > 1:  # A cluster of baskets has its top items.
-            cells = [_names(center[:3])]
-        else:
-            cells = [format_figure(value) for value in center[:_MOST_COLUMNS]] or [""]
-        rows.append([str(cluster["cluster_id"]), format_figure(cluster["n"]), *cells])
+    shown = telling_columns(run, _MOST_COLUMNS)
+    names = [run["columns"][column][:20] for column in shown]
+    rows = [
+        [str(each["cluster_id"]), format_figure(each["n"]), *cluster_cells(run, each, shown)]
+        for each in largest
+    ]
     say("")
     print_table(["cluster", "n", *names], rows)
     left_out = {

@@ -20,6 +20,7 @@ _FREE_VALUES = 32  # The first to come get indicators, however rare they are.
 _MOST_VALUES = 64
 _COMMON = 0.01  # Of the rows that arrive together.
 _FEW_ROWS = 20
+_CELL_BITS = 12
 
 
 class Category(Kind):
@@ -56,21 +57,30 @@ class Category(Kind):
         return Block(self.compared, "indicators", self.feature.weight)
 
     def coordinate_names(self) -> dict[int, str]:
-        names = (f"{facet.column} = {facet.value or '(missing)'}" for facet in self.facets())
-        return dict(zip(self.compared, names, strict=True))
+        return dict(zip(self.compared, (facet.name for facet in self.facets()), strict=True))
+
+    @cached_property
+    def _table(self) -> tuple[np.uint64, Ints]:
+        """A multiplier that sends each code to a cell of its own, and the slot in each cell."""
+        for multiplier in np.random.default_rng(0).integers(2**63, size=200, dtype=np.uint64):
+            if len(np.unique(cells := _cells(self._codes, multiplier))) == self.n_extra:
+                break
+        table = np.full(2**_CELL_BITS, self.n_extra)
+        table[cells] = np.arange(self.n_extra)
+        return multiplier, table
 
     def _slots(self, codes: Floats) -> Ints:
         """Each code's place among the values, or one past them."""
-        if not self.n_extra:
-            return np.zeros(len(codes), np.int64)
-        codes, order = np.fmax(codes, _MISSING), np.argsort(self._codes)
-        slots = order.take(np.searchsorted(self._codes[order], codes), mode="clip")
-        return np.where(self._codes[slots] == codes, slots, self.n_extra)
+        codes, (multiplier, table) = np.fmax(codes, _MISSING, dtype=np.float64), self._table
+        slots = table.take(_cells(codes, multiplier))
+        slots[np.append(self._codes, 0).take(slots) != codes] = self.n_extra
+        return slots
 
     def encode(self, rows: Floats, points: Floats) -> None:
         points[:, self.places[0]] = 0
-        coordinates = np.array(self.compared)[self._slots(rows[:, self.places[0]])]
-        points[np.arange(len(rows)), coordinates] = 1
+        coordinates = np.take(self.compared, self._slots(rows[:, self.places[0]]))
+        coordinates += np.arange(0, points.size, points.shape[1])
+        points.reshape(-1)[coordinates] = 1
 
     def evidence(self, features: Features) -> Evidence:
         return Evidence(self._codes, features.n @ features.mean[:, self.extra])
@@ -121,3 +131,9 @@ class Category(Kind):
         pairs = zip(mean.tolist(), [*self.values, OTHER], strict=True)
         share, value = min(pairs, key=lambda pair: (-round(pair[0], 12), pair[1] or ""))
         return [value], [share]
+
+
+def _cells(codes: Floats, multiplier: np.uint64) -> Ints:
+    cells = codes.view(np.uint64) * (multiplier | np.uint64(1))
+    cells >>= np.uint64(64 - _CELL_BITS)
+    return cells.view(np.int64)

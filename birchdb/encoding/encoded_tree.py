@@ -53,9 +53,6 @@ class EncodedTree:
     def remove(self, entry_ids: Ints, rows: Any, weights: Any = None) -> Ints:
         return self.tree.remove(entry_ids, self.encoding.points(rows), weights)
 
-    def replace(self, entry_ids: Ints, features: Features) -> None:
-        self.tree.replace(entry_ids, features)
-
     def forget_values(self, rows: Any, weights: Any = None) -> None:
         approximate = [each for kind in self.encoding.kinds for each in kind.approximate]
         self.tree.forget_values(self.encoding.points(rows), weights, approximate)
@@ -96,7 +93,8 @@ class EncodedTree:
 
 def _evidence(kind: Kind, rows: Any, weights: Any) -> Evidence:
     """A sample tells a number's shape, but every row may bring a new category."""
-    step = 1 if kind.feature.kind == "category" else sample_step(len(rows), 1)
+    if kind.feature.kind == "category":
+        return Evidence(rows[:, kind.places[0]], np.broadcast_to(1.0, len(rows)))
+    step = sample_step(len(rows), 1)
     values = rows[::step, kind.places[0]].astype(np.float64)
-    is_counted = weights is None or kind.feature.kind == "category"
-    return Evidence(values, step * (np.ones(len(values)) if is_counted else weights[::step]))
+    return Evidence(values, step * (np.ones(len(values)) if weights is None else weights[::step]))

@@ -3,7 +3,7 @@
 This runs as a source is read, before any lock is taken. encoding.py makes points of the rows.
 """
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 import numpy as np
@@ -13,9 +13,12 @@ from birchdb.encoding.encoding import Encoding
 from birchdb.encoding.keys import typed_key
 from birchdb.errors import SourceError
 from birchdb.limits import MAX_MAGNITUDE, MAX_WEIGHT
+from birchdb.sources.conversion import code_of
 from birchdb.sources.interface import Batch
 from birchdb.store.catalog import TreeRecord
 from birchdb.store.layout import Layout
+
+_MOST_WORDS = 256  # For each column of a batch. A rarer value could not gain an indicator.
 
 
 @dataclass(frozen=True)
@@ -25,15 +28,24 @@ class Encoder:
     missing: str = "skip"
     means: list[float] | None = None
     first_row: int = 1  # Files count their rows from 1, and Python from 0.
+    words: dict[float, str] = field(default_factory=dict)  # Of the category codes checked so far.
 
     @classmethod
     def stored(cls, record: TreeRecord, source: str) -> Self:
         stored = record.source
         return cls(record.shape, source, stored.get("missing", "skip"), stored.get("means"))
 
+    def noted(self, batch: Batch) -> Batch:
+        """Without its categories, whose codes are among its values. Their words are kept here."""
+        for column in batch.categories:
+            counts = np.bincount(column.codes + 1, minlength=len(column.values) + 1)[1:]
+            for place in np.argsort(-counts, kind="stable")[:_MOST_WORDS].tolist():
+                self.words[code_of(column.values[place])] = column.values[place]
+        return replace(batch, categories=[])
+
     def checked(self, batch: Batch, position: int) -> tuple[Batch, Flags | None]:
         """The batch with its keys in the tree's types, and its missing values if it has any."""
-        weights = batch.weights
+        batch, weights = self.noted(batch), batch.weights
         values, holes, faults = _inspect(self.layout, batch.values)
         batch = replace(batch, values=values, keys=self.typed_keys(batch.keys, position))
         if weights is not None:

@@ -9,7 +9,7 @@ import numpy as np
 
 from birchdb.cf.features import Features
 from birchdb.encoding.kind import Arrival, Evidence, Facet, Kind, State, copy_columns
-from birchdb.encoding.kinds import kind_named
+from birchdb.encoding.kinds import find_kind
 from birchdb.limits import MAX_FEATURES
 from birchdb.store.layout import Feature, Layout
 from birchdb.tree.settings import TreeSettings
@@ -32,7 +32,7 @@ class Encoding:
             places = layout.places_of(feature)
             names = [layout.feature_names[place] for place in places]
             state = self.states[position] if self.states else {}
-            kinds.append(kind_named(feature.kind)(feature, names, places, state, first_extra))
+            kinds.append(find_kind(feature.kind)(feature, names, places, state, first_extra))
             first_extra += kinds[-1].n_extra
         return kinds
 
@@ -101,7 +101,7 @@ class Encoding:
         """Its own kind for another encoding's, whose values are at these positions here."""
         place = positions[kind.places[0]]
         name = self.layout.feature_names[place]
-        plain = kind_named("number")(Feature("number", [name]), [name], [place], {}, self.width)
+        plain = find_kind("number")(Feature("number", [name]), [name], [place], {}, self.width)
         return next((each for each in self.kinds if place in each.places), plain)
 
     def recoded(

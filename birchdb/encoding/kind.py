@@ -23,6 +23,12 @@ class Facet(NamedTuple):
     kind: str  # "number", "time" or "share".
     value: str | None = None
 
+    @property
+    def name(self) -> str:
+        return (
+            f"{self.column} = {self.value or '(missing)'}" if self.kind == "share" else self.column
+        )
+
 
 class Evidence(NamedTuple):
     """A column's values, with the weight at each."""

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 from importlib import import_module
-from types import SimpleNamespace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from birchdb.encoding.kind import Kind
@@ -18,10 +17,6 @@ _CLASSES = {
 }
 
 
-def kind_named(name: str) -> type[Kind]:
+def find_kind(name: str) -> type[Kind]:
     kind: type[Kind] = getattr(import_module(f"birchdb.encoding.{name}"), _CLASSES[name])
     return kind
-
-
-def find_kind(name: str) -> Any:
-    return SimpleNamespace(DTYPE=float if name == "numeric" else object)

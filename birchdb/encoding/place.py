@@ -43,3 +43,8 @@ class Place(Kind):
         on_sphere = np.column_stack([np.degrees(np.arctan2(z, across)), longitude])
         variance[is_torn, 1] = np.minimum(turn, 180)[is_torn] ** 2
         return np.where(is_torn[:, None], on_sphere, mean), variance
+
+
+def are_degrees(values: Floats) -> bool:
+    """Whether nearly all of these latitudes and longitudes could be. A few may be typos."""
+    return bool((np.abs(values) > _LIMITS).any(axis=1).sum() <= len(values) / 10)

@@ -2,20 +2,19 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
 from birchdb.errors import InvalidValueError, SourceError
-from birchdb.handle.open_tree import Writer
 from birchdb.handle.tree_options import contradiction, kind_of, require_agreement, settings_for
 from birchdb.limits import MAX_NARROW_FEATURES
-from birchdb.options import ColumnOptions, IngestOptions
+from birchdb.options import ColumnOptions, FeatureOptions, IngestOptions
 from birchdb.sources.columns import Choice, choose_columns, match_columns
 from birchdb.sources.interface import Selection, Source
 from birchdb.store.catalog import TreeRecord
 from birchdb.store.layout import LABEL_FIELDS, Key, Layout, feature_names, sql_names
 from birchdb.store.source_tables import SourceTable
-from birchdb.tree.settings import Block, TreeSettings
+from birchdb.tree.settings import TreeSettings
 
 
 @dataclass(frozen=True)
@@ -26,19 +25,18 @@ class Plan:
     options: dict[str, Any] = field(default_factory=dict)
     skipped_columns: dict[str, str] = field(default_factory=dict)
 
-    def adopt(self, writer: Writer) -> None:
-        writer.adopt(self.layout, self.settings, self.options)
-
 
 def require_same_columns(record: TreeRecord, given: ColumnOptions) -> None:
     layout = record.shape
+    _require_same_features(record, given)
     left_out = _folded(given.exclude or [])
     stored = {"columns": layout.columns, "key": [key.name for key in layout.keys]}
     stored["weight"] = [layout.weight] if layout.weight else []
     asked = {"columns": given.columns, "key": given.key, "weight": given.weight and [given.weight]}
     for option, names in asked.items():
         ignored = left_out if option == "columns" else set()
-        if names and _folded(names) - ignored != _folded(stored[option]):
+        added = _added_columns(record) if option == "columns" else set()
+        if names and _folded(names) - ignored - added != _folded(stored[option]) - added:
             raise contradiction(record, option, ",".join(stored[option]), ",".join(names))
     for name in layout.columns:
         if name in (given.exclude or []) or _folded([name]) <= left_out - _folded(
@@ -47,6 +45,43 @@ def require_same_columns(record: TreeRecord, given: ColumnOptions) -> None:
             raise InvalidValueError(
                 f"tree {record.name!r} uses {name!r}; to exclude it, use a new tree"
             )
+
+
+def _feature_options(options: dict[str, Any]) -> dict[str, Any]:
+    return {
+        each.name: options[each.name] for each in fields(FeatureOptions) if each.name in options
+    }
+
+
+def _added_columns(record: TreeRecord) -> set[str]:
+    """Those that other options add to `columns`."""
+    adding = ("profile", "as_category", "geo", "vector")
+    return _folded(name for option in adding for name in record.options.get(option, ()))
+
+
+def _require_same_features(record: TreeRecord, given: ColumnOptions) -> None:
+    """An option may say what the tree does anyway."""
+    layout = record.shape
+    for option, value in _feature_options(given.given()).items():
+        weights = {name: each.weight for each in layout.features for name in each.columns}
+        stored = {
+            "mixed": record.options.get("mixed", False),
+            "metric": "cosine" if any(each.is_cosine for each in layout.features) else "euclidean",
+            "as_category": layout.columns_of("category"),
+            "log": [each.columns[0] for each in layout.features if each.log == "always"],
+            "profile": [name for name, weight in weights.items() if not weight],
+            "geo": layout.columns_of("place"),
+            "vector": list(layout.vector_widths),
+            "feature_weights": dict.fromkeys(layout.columns, 1.0) | weights,
+        }[option]
+        agrees = value == stored or value == record.options.get(option)
+        if isinstance(value, list):
+            agrees = _folded(value) <= _folded(stored)
+        elif isinstance(value, dict):
+            known = {name.strip().casefold(): weight for name, weight in stored.items()}
+            agrees |= all(known.get(name.strip().casefold()) == value[name] for name in value)
+        if not agrees:
+            raise contradiction(record, option, record.options.get(option), value)
 
 
 def _folded(names: Any) -> set[str]:
@@ -60,45 +95,46 @@ def plan_ingest(
     tree_options: dict[str, Any],
     ingesting: IngestOptions,
 ) -> Plan:
-    from birchdb.sources.arrays import ArraySource
+    from birchdb.encoding.choice import Chooser
+    from birchdb.encoding.encoding import Encoding
 
     require_agreement(record, tree_options)
     if record.layout and record.settings:
         require_same_columns(record, given)
         return Plan(record.layout, record.settings, select(record, source))
     options, cursor = {**record.options, **tree_options}, ingesting.cursor
-    kind = kind_of(options)
+    kind, given = kind_of(options), given.over(_feature_options(record.options))
+    if kind != "numeric" and (unused := _feature_options(given.given())):
+        raise InvalidValueError(f"{min(unused)} is for numeric trees, not {kind} ones")
     table: SourceTable | None = getattr(source, "table", None)
     keys = match_columns(given.key or (table.primary_key if table else []), source)
     weight = match_columns([given.weight], source)[0] if given.weight else None
     reserved = dict.fromkeys(keys, "key") | ({weight: "weight"} if weight else {})
     reserved |= {cursor: "cursor"} if cursor else {}
-    choice = choose_columns(
-        source.columns(),
-        include=given.columns,
-        exclude=given.exclude,
-        reserved=reserved,
-        categorical=kind != "numeric",
-    )
+    if kind == "numeric":
+        chooser = Chooser(source, given)
+        choice = chooser.columns(reserved)
+        features, scale = chooser.features(choice.used, options.get("scale", "auto"))
+    else:
+        named = {"include": given.columns, "exclude": given.exclude}
+        choice = choose_columns(source.columns(), reserved=reserved, categorical=True, **named)
+        features, scale = [], "none"
     names = [column.name for column in choice.used]
     if kind == "baskets" and len(names) > 1:
         raise SourceError(f"{source.name} has several columns; name the baskets' with --columns")
-    selection = Selection(tuple(names), tuple(keys), weight, kind != "numeric")
     tracks_rows = bool(keys) and not ingesting.only_appends(keys) and ingesting.mode != "append"
-    layout = _layout(kind, source, choice, _keys(source, table, selection), tracks_rows, weight)
+    layout = replace(_layout(kind, source, choice, [], tracks_rows, weight), features=features)
+    selection = _selection(layout, names, keys, weight)
+    layout = replace(layout, keys=_keys(source, table, selection))
     if table and cursor and not keys:
         (name,) = match_columns([cursor], source)
         (sql,) = sql_names([name], (*LABEL_FIELDS, "source", "row_number", "probability"))
         layout = replace(
             layout, cursor=Key(name, sql, table.is_integer(name), table.key_cast(name))
         )
-    is_plain = layout.has_value_columns and not isinstance(source, ArraySource)
-    settings = settings_for(options, layout.width, "standard" if is_plain else "none")
-    if settings.scale == "standard" and options.get("scale", "auto") == "auto":
-        settings = replace(
-            settings, blocks=[Block([each], "number") for each in range(layout.width)]
-        )
+    settings = Encoding(layout).shaping(settings_for(options, layout.width, scale))
     remembered = {**tree_options, **({"exclude": given.exclude} if given.exclude else {})}
+    remembered |= _feature_options(given.given())
     return Plan(layout, settings, selection, remembered, choice.skipped)
 
 
@@ -167,7 +203,17 @@ def select(
         _require_width(
             record, source.name, sum(columns[name].width for name in names), layout.width
         )
-    return Selection(tuple(names), tuple(key_names), weight_name, not layout.is_numeric)
+    return _selection(layout, names, key_names, weight_name)
+
+
+def _selection(layout: Layout, names: list[str], keys: list[str], weight: str | None) -> Selection:
+    """The names are the source's own for the layout's columns."""
+    own = dict(zip(layout.columns, names, strict=False))
+    categories, times = (tuple(own[n] for n in layout.columns_of(k)) for k in ("category", "time"))
+    numbers = tuple(name for name in names if name not in categories)
+    selection = Selection(numbers, tuple(keys), weight, not layout.is_numeric)
+    places = [layout.places_of(each)[0] for each in layout.features if each.kind == "category"]
+    return replace(selection, categories=categories, coded_at=tuple(places), times=times)
 
 
 def selection_for(record: TreeRecord, source: Source, *, keys: bool = True) -> Selection:
@@ -189,7 +235,8 @@ def is_bare_matrix(layout: Layout, data: Any) -> bool:
     """Whether the data is an array of just the tree's features, which needs no reader or copy."""
     import numpy as np
 
-    return isinstance(data, np.ndarray) and layout.is_numeric and data.shape[1:] == (layout.width,)
+    is_matrix = isinstance(data, np.ndarray) and data.shape[1:] == (layout.width,)
+    return is_matrix and layout.is_numeric and not layout.columns_of("category")
 
 
 def has_columns(source: Source, names: list[str]) -> bool:

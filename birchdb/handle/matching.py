@@ -3,6 +3,7 @@
 import logging
 
 from birchdb import clock
+from birchdb.encoding.encoding import Encoding
 from birchdb.errors import InvalidValueError
 from birchdb.handle.open_tree import Access, Writer
 from birchdb.handle.tree_options import kind_of, require_agreement, settings_for
@@ -10,6 +11,7 @@ from birchdb.progress import track
 from birchdb.sources.columns import listing
 from birchdb.store import copying
 from birchdb.store.catalog import TreeRecord
+from birchdb.store.layout import Layout
 from birchdb.summaries.kinds import summary_of
 
 _log = logging.getLogger("birchdb")
@@ -19,7 +21,7 @@ def adopt(source: TreeRecord, writer: Writer) -> bool:
     """Give a new tree the source's columns. Tells whether it has the source's settings too."""
     layout, settings, options = source.shape, source.settings, source.options
     assert settings
-    own = writer.record.options
+    own, source_encoding = writer.record.options, Encoding(layout, source.encoding)
     try:
         require_agreement(source, own)
     except InvalidValueError:
@@ -27,12 +29,13 @@ def adopt(source: TreeRecord, writer: Writer) -> bool:
         options |= own
         if kind_of(options) != layout.kind:
             raise
-        settings = settings_for(options, layout.width, settings.scale)
+        chosen = settings_for(options, settings.n_features, settings.scale)
+        settings = source_encoding.shaping(chosen)
         _log.info(f"tree {writer.record.name!r} keeps its own options, so it takes no history")
     writer.adopt(layout, settings, options)
     policy = {**source.policy, **writer.record.policy}
     aged_at = None if source.aged_at is None else clock.now().timestamp()
-    writer.amend(policy=policy, aged_at=aged_at)
+    writer.amend(policy=policy, aged_at=aged_at, encoding=source.encoding)
     return settings == source.settings
 
 
@@ -48,7 +51,30 @@ def clone(source: Access, writer: Writer) -> None:
 
 
 def feature_positions(source: TreeRecord, target: TreeRecord) -> list[int]:
-    """Where each of the target's features is among the source's."""
+    """Where each value of the target's rows is in the source's."""
+    positions = _positions_by_name(source, target)
+    theirs, ours = _roles(source.shape), _roles(target.shape)
+    for name, role, place in zip(target.shape.feature_names, ours, positions, strict=True):
+        if role != theirs[place]:
+            raise InvalidValueError(
+                f"column {name!r} is {theirs[place]} in tree {source.name!r}, and {role} in "
+                f"{target.name!r}; they must be the same"
+            )
+    return positions
+
+
+def _roles(layout: Layout) -> list[str]:
+    """What the CFs hold of each value. Weights and logarithms may differ."""
+    roles = ["a number"] * layout.width
+    for feature in layout.features:
+        if feature.kind != "vector" or feature.is_cosine:
+            is_profiled = feature.may_be_missing and feature.kind != "category"
+            for place in layout.places_of(feature):
+                roles[place] = f"a {'profiled ' * is_profiled}{feature.kind}"
+    return roles
+
+
+def _positions_by_name(source: TreeRecord, target: TreeRecord) -> list[int]:
     theirs, ours = source.shape, target.shape
     if theirs.kind == ours.kind and theirs.width == ours.width:
         if not (theirs.is_named and ours.is_named) or ours.kind == "baskets":

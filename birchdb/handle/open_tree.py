@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
@@ -24,6 +24,7 @@ from birchdb.tree.settings import TreeSettings
 if TYPE_CHECKING:
     from birchdb.arrays import Ints
     from birchdb.cf.features import Features
+    from birchdb.encoding.encoding import Encoding
     from birchdb.store.pages.pager import Pager
     from birchdb.store.rows import RowStore
 
@@ -53,6 +54,16 @@ class Access:
 
         return RowStore(self.tx, self.tree_id, self.record.shape)
 
+    @property
+    def encoding(self) -> Encoding:
+        return self.encoding_of(self.record)
+
+    def encoding_of(self, holder: TreeRecord | RunRecord) -> Encoding:
+        """A run's model takes the points of the run's own encoding."""
+        from birchdb.encoding.encoding import Encoding
+
+        return Encoding(self.record.shape, holder.encoding)
+
     def size(self) -> Size:
         return size_of(self)
 
@@ -77,6 +88,7 @@ class Writer(Access):
         super().__init__(tx, record)
         self.pager = pager
         self.cache_mb = cache_mb
+        self.words: Mapping[float, str] = {}  # The text of the category codes that it is to add.
 
     def amend(self, **changes: Any) -> None:
         self.record = catalog.amend(self.tx, self.record, **changes)
@@ -87,7 +99,7 @@ class Writer(Access):
             self.record = catalog.set_layout(self.tx, self.record, layout, settings)
             self.amend(options={**self.record.options, **options})
             summary_of(self).create()
-        elif (self.record.layout, self.record.settings) != (layout, settings):
+        elif self.record.layout != layout or not settings.is_like(self.record.settings):
             raise ConflictError(
                 f"another job has just given tree {self.record.name!r} other columns or options; "
                 "run again to use them"
@@ -99,7 +111,7 @@ class Writer(Access):
             raise ConflictError(f"tree {self.record.name!r} has just been rebuilt; run again")
 
     def summary(self, ageing_step: float = _AGEING_STEP) -> AbstractContextManager[Any]:
-        """The CFTree, aged up to now, or a categorical tree's Sample. Leaving writes it back."""
+        """A StoredTree, aged up to now, or a categorical tree's Sample. Leaving writes it back."""
         return summary_of(self).changing(ageing_step)
 
 

@@ -8,6 +8,7 @@ from functools import partial
 from birchdb.changes.again import is_counted, tracking_again
 from birchdb.changes.tracked import Tracked
 from birchdb.changes.tracker import Position
+from birchdb.encoding.encoding import Encoding
 from birchdb.errors import InvalidValueError
 from birchdb.handle.open_tree import OpenTree
 from birchdb.labels import show
@@ -38,7 +39,7 @@ class Renewal:
             run = self._draft.record if self._draft else access.published_run()
             model = self._draft.model if self._draft else load_model(access, run)
         self._run_id, self._stale_sources = run.run_id, {each.source for each in self._stale}
-        self._work = partial(label_rows, model, tree.record.shape)
+        self._work = partial(label_rows, model, Encoding(tree.record.shape, run.encoding))
 
     def _judge(self, draft: Draft) -> None:
         """A keyed tree's labels last only with their model, and others until they are stale."""

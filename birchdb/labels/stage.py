@@ -12,6 +12,7 @@ from birchdb.arrays import Ints
 from birchdb.changes.again import is_counted
 from birchdb.changes.tracker import Position, Span
 from birchdb.encoding.encoder import usable
+from birchdb.encoding.encoding import Encoding
 from birchdb.errors import ConflictError
 from birchdb.handle.open_tree import OpenTree, Writer
 from birchdb.methods.models.interface import Labels, Model
@@ -21,7 +22,6 @@ from birchdb.sources.background import read_ahead
 from birchdb.sources.interface import Batch
 from birchdb.store import marks
 from birchdb.store.generations import Generation
-from birchdb.store.layout import Layout
 from birchdb.store.rows import Keys
 
 Part = tuple[Keys, Labels]
@@ -29,28 +29,36 @@ _ROWS_PER_COMMIT = 125_000
 _MOST_HELD = 1_000_000
 
 
-def label_batch(model: Model, layout: Layout, batch: Batch) -> Labels:
-    rows = usable(layout, batch)
+def _label(model: Model, encoding: Encoding, values: Any) -> Labels:
+    parts = [model.label(encoding.points(values[part])) for part in encoding.parts(len(values))]
+    return parts[0] if len(parts) == 1 else Labels(*_joined(parts))
+
+
+def label_batch(model: Model, encoding: Encoding, batch: Batch) -> Labels:
+    """The encoding is that of the model's run."""
+    rows = usable(encoding.layout, batch)
     if rows.all():
-        return model.label(batch.values)
+        return _label(model, encoding, batch.values)
 
     def among_skipped(part: Any, blank: Any) -> Any:
         whole = np.full(len(batch), blank)
         whole[rows] = part
         return whole
 
-    parts = zip(model.label(batch.values[rows]), (-1, np.nan, False, np.nan), strict=True)
+    parts = zip(
+        _label(model, encoding, batch.values[rows]), (-1, np.nan, False, np.nan), strict=True
+    )
     return Labels(*(among_skipped(part, blank) for part, blank in parts if part is not None))
 
 
-def label_rows(model: Model, layout: Layout, batches: Iterable[Batch]) -> Iterator[Part]:
+def label_rows(model: Model, encoding: Encoding, batches: Iterable[Batch]) -> Iterator[Part]:
     """A commit's worth at a time. Labels are small, so that is many batches of wide rows."""
     batches = iter(batches)
     while True:
         keys, parts, count = [], [], 0
         for batch in batches:
             keys.append(batch.keys)
-            parts.append(label_batch(model, layout, batch))
+            parts.append(label_batch(model, encoding, batch))
             if (count := count + len(batch)) >= _ROWS_PER_COMMIT:
                 break
         if not parts:

@@ -83,7 +83,8 @@ def reference_for(access: Access, draft: Draft) -> tuple[RunRecord, Model] | Non
 
 def _are_alike(old: RunRecord, new: RunRecord) -> bool:
     def question(run: RunRecord) -> tuple[Any, ...]:
-        return run.method, run.options | {"fresh": None, "passes": None}, len(run.factors)
+        options = run.options | {"fresh": None, "passes": None}
+        return run.method, options, run.encoding, len(run.factors)
 
     scales = zip(old.factors, new.factors, strict=True)
     return question(old) == question(new) and all(max(f) <= _OTHER_SCALE * min(f) for f in scales)

@@ -10,6 +10,7 @@ import numpy as np
 from birchdb.changes.keyed.edits import upsert_rows
 from birchdb.changes.keyed.stored import stored_pages
 from birchdb.encoding.encoder import Encoder
+from birchdb.encoding.encoding import Encoding
 from birchdb.encoding.plan import Plan, plan_ingest
 from birchdb.errors import SourceError
 from birchdb.handle.open_tree import OpenTree
@@ -104,6 +105,7 @@ def from_stored_rows(
                 advance(len(batch))
 
     with new.writing() as writer:
+        writer.words = Encoding(record.shape, record.encoding).words
         counts = upsert_rows(writer, batches(), are_new=True)
         with tree.reading() as old:
             switching.clear(writer.tx, writer.tree_id, switching.TRACKER_TABLES)

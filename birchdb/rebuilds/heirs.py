@@ -13,6 +13,7 @@ from birchdb.changes.dask.workers import Workers
 from birchdb.changes.inputs import Input
 from birchdb.changes.keyed.stored import stored_pages
 from birchdb.encoding.encoder import Encoder
+from birchdb.encoding.encoding import Encoding
 from birchdb.encoding.plan import selection_for
 from birchdb.errors import CorruptionError, SourceError
 from birchdb.handle.open_tree import OpenTree
@@ -33,7 +34,7 @@ _Rows = tuple[Ints, Ints, Floats | None]  # Each one's old cluster, new cluster 
 class _Labeller:
     def __init__(self, tree: OpenTree, run: RunRecord, model: Model) -> None:
         self.tree, self._model = tree, model
-        self._encoding = tree.record.shape
+        self._encoding = Encoding(tree.record.shape, run.encoding)
 
     def ids(self, batch: Batch) -> Ints:
         return label_batch(self._model, self._encoding, batch).cluster_ids.astype(np.int32)

@@ -14,11 +14,11 @@ import numpy as np
 
 from birchdb.arrays import Floats
 from birchdb.errors import InvalidValueError, SourceError
+from birchdb.figures import format_figure
 from birchdb.handle.open_tree import OpenTree
 from birchdb.rebuilds.origins import Origin
 from birchdb.rebuilds.scratch import blank_like, copy_of, feed, give_layout
 from birchdb.rebuilds.wish import unfitted
-from birchdb.results import format_figure
 from birchdb.sources.columns import listing
 from birchdb.store import marks
 from birchdb.store.records import RecordStore

@@ -54,7 +54,7 @@ def copy_of(tree: OpenTree, cleanup: ExitStack) -> OpenTree:
 
 def summary_fields(record: TreeRecord) -> dict[str, Any]:
     """The part of a record that goes with the entries."""
-    return {name: getattr(record, name) for name in ("sample", "aged_at")}
+    return {name: getattr(record, name) for name in ("sample", "aged_at", "encoding")}
 
 
 def feed(

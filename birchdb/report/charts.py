@@ -52,11 +52,11 @@ def draw_sizes(snapshot: Snapshot) -> Axes:
 def draw_profiles(snapshot: Snapshot) -> Axes:
     profiles, ids = Profiles(snapshot), snapshot.clusters.ids[:_MOST_COLUMNS]
     columns = profiles.telling_columns(_MOST_COLUMNS)
-    deviations = profiles.deviations(snapshot.clusters.cores.mean[: len(ids)])[:, columns]
+    deviations = profiles.deviations(profiles.cores.mean[: len(ids)])[:, columns]
     axes = new_axes(max(1 + 0.26 * len(columns), 2.6))
     shades = LinearSegmentedColormap.from_list("deviations", [BELOW, "white", ABOVE])
     image = axes.imshow(deviations.T, shades, vmin=-2.5, vmax=2.5, aspect="auto")
-    names = [words.shown(snapshot.names[column], 24) for column in columns]
+    names = [words.shown(profiles.names[column], 24) for column in columns]
     axes.set_yticks(range(len(names)), names, parse_math=False)
     axes.set_xticks(range(len(ids)), [str(i) for i in ids])
     axes.set_xlabel(_cluster_label(snapshot, len(ids)))

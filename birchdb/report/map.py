@@ -8,6 +8,7 @@ import numpy as np
 from matplotlib.axes import Axes
 
 from birchdb.arrays import Floats, Ints
+from birchdb.encoding.kind import Kind
 from birchdb.errors import InvalidValueError
 from birchdb.report import words
 from birchdb.report.drawing import INK, UNCLUSTERED, badge, colour, new_axes
@@ -42,7 +43,12 @@ def flatten(snapshot: Snapshot) -> Plane:
     centres = cores.mean if len(cores) else features.mean[:0]
     varying = np.flatnonzero((features.mean != features.mean[0]).any(axis=0) * snapshot.factors)
     weights = features.n * (~is_outlier | is_outlier.all())
-    if len(varying) <= 2:
+    if place := _only_place(snapshot):
+        points, centres = (
+            place.profile(each)[0][:, ::-1] for each in (features, cores or features[:0])
+        )
+        labels, kept = [words.shown(name, 50) for name in place.names[::-1]], None
+    elif len(varying) <= 2:
         columns = varying if len(varying) else np.arange(1)
         points, centres, kept = features.mean[:, columns], centres[:, columns], None
         labels = [words.shown(snapshot.names[column], 50) for column in columns]
@@ -57,6 +63,12 @@ def flatten(snapshot: Snapshot) -> Plane:
         for values, marks in zip(points.T, centres.T, strict=True)
     ]
     return Plane(points, centres, labels, np.array(frame).T, kept)
+
+
+def _only_place(snapshot: Snapshot) -> Kind | None:
+    kinds = snapshot.encoding.kinds if snapshot.encoding else []
+    compared = [kind for kind in kinds if kind.feature.weight]
+    return compared[0] if [kind.feature.kind for kind in compared] == ["place"] else None
 
 
 def _principal_directions(rows: Floats) -> tuple[Floats, float]:

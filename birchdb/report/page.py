@@ -117,13 +117,13 @@ def _clusters(snapshot: Snapshot, profiles: Profiles) -> list[Cluster]:
 
 def _averages(snapshot: Snapshot, profiles: Profiles) -> list[dict[str, Any]]:
     """A row for each column of the data, with a value and a deviation for each large cluster."""
-    cores = snapshot.clusters.cores[:_MOST_DETAILED]
+    cores = profiles.cores[:_MOST_DETAILED]
     deviations = profiles.deviations(cores.mean) if len(cores) else np.empty(0)
     return [
         {
-            "name": words.shown(snapshot.names[column]),
+            "name": words.shown(profiles.names[column]),
             "mean": profiles.value(column, profiles.mean[column]),
-            "spread": words.number(profiles.spread[column]),
+            "spread": profiles.deviation(column),
             "cells": [
                 (profiles.value(column, mean[column]), gaps[column]) if n else ("", 0)
                 for n, mean, gaps in zip(cores.n, cores.mean, deviations, strict=True)

@@ -1,10 +1,16 @@
 """What sets each cluster, and each outlier, apart from the rest."""
 
+from collections import Counter
+from collections.abc import Mapping
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 
 from birchdb.arrays import Floats, Ints
+from birchdb.cf.features import Features
+from birchdb.encoding.kind import Facet
+from birchdb.encoding.time import DAY, moment
 from birchdb.report import words
 from birchdb.report.snapshot import Snapshot
 
@@ -12,6 +18,7 @@ _NOTABLE = 0.25  # In standard deviations, as are the keys below.
 _DEGREES = {4.0: "extremely ", 1.5: "very ", 0.5: "", 0.0: "slightly "}
 _MOST_TRAITS = 5
 _IN_HEADLINE = 3
+_MOST_VALUES = 3
 
 
 class Trait(NamedTuple):
@@ -29,41 +36,97 @@ class Stray(NamedTuple):
 
 
 class Profiles:
+    """Its columns are facets: a number in the source's units, or the share of one value."""
+
     def __init__(self, snapshot: Snapshot) -> None:
-        self._snapshot = snapshot
-        self.mean = snapshot.total.mean.ravel()
-        self.spread = np.sqrt(snapshot.total.variance).ravel()
-        self._varies = (self.spread > 0) & (snapshot.factors > 0)
-        # A frozen scale may be out of date. Without one, gaps count in their own units, as they do
-        # in the clustering, or else the rarest pixel of an image would say the most about it.
-        self._importance = snapshot.factors
-        if snapshot.is_standardised:
-            self._importance = np.divide(
-                1, self.spread, snapshot.factors.copy(), where=self._varies
-            )
+        self._snapshot, encoding = snapshot, snapshot.encoding
+        self._facets = [Facet(name, "share") for name in snapshot.names]
+        self.names = snapshot.names
+        factors = snapshot.factors
+        if encoding:
+            self._facets = encoding.facets()
+            self.names = [facet.name for facet in self._facets]
+        total, self.cores = map(self._profile, (snapshot.total, snapshot.clusters.cores))
+        self.mean, self.spread = total.mean.ravel(), np.sqrt(total.variance).ravel()
+        is_encoded = encoding is not None and not encoding.is_identity
+        factors = np.ones(len(self.names)) if is_encoded else factors
+        self._varies = (self.spread > 0) & (factors > 0)
+        # Without a scale, gaps count in their own units, as they do in the clustering, or else
+        # the rarest pixel of an image would say the most about it.
+        self._importance = factors
+        if snapshot.is_standardised or is_encoded:
+            self._importance = np.divide(1, self.spread, factors.copy(), where=self._varies)
+        self._is_share = np.array([facet.kind == "share" for facet in self._facets], bool)
+        features = encoding.layout.features if encoding else []
+        profiled = {name for each in features if not each.weight for name in each.columns}
+        self._is_profiled = np.array([facet.column in profiled for facet in self._facets], bool)
         # With so few columns, many clusters would share the words "high" and "low".
-        self._is_tiny = snapshot.is_numeric and len(self.mean) <= 2
+        self._is_tiny = (~self._is_profiled).sum() <= 2 and not self._is_share[
+            ~self._is_profiled
+        ].any()
+
+    def _profile(self, features: Features) -> Features:
+        encoding = self._snapshot.encoding
+        return encoding.profile(features) if encoding and len(features) else features
 
     def value(self, column: int, value: float) -> str:
-        if self._snapshot.is_numeric:
-            return words.number(value, self.spread[column])
-        return words.percent(round(value, 9))
+        kind = self._facets[column].kind
+        if np.isnan(value):
+            return "none"
+        if kind == "time":
+            return moment(value)[: 10 if self.spread[column] > 10 * DAY else None]
+        if kind == "share":
+            return words.percent(round(value, 9))
+        return words.number(value, self.spread[column])
+
+    def deviation(self, column: int) -> str:
+        kind, spread = self._facets[column].kind, float(np.nan_to_num(self.spread[column]))
+        if kind == "time":
+            return words.counted(spread / DAY, "day")
+        return "" if kind == "share" else words.number(spread)
 
     def deviations(self, means: Floats) -> Floats:
         """How many standard deviations from the overall mean; 0 in a column that never varies."""
-        return (means - self.mean) / np.where(self._varies, self.spread, np.inf)
+        return np.nan_to_num((means - self.mean) / np.where(self._varies, self.spread, np.inf))
 
     def telling_columns(self, most: int) -> Ints:
-        """Those in which the clusters differ most, or without clusters, those that vary most."""
-        cores, spread = self._snapshot.clusters.cores, self.spread
+        """Those in which the clusters differ most, or without clusters, those that vary most.
+
+        The profiled ones were asked for, so they come first.
+        """
+        cores, spread = self.cores, self.spread
         if len(cores) > 1 and cores.n.any():
-            spread = np.sqrt(np.average((cores.mean - self.mean) ** 2, axis=0, weights=cores.n))
+            gaps = np.nan_to_num(cores.mean - self.mean)
+            spread = np.sqrt(np.average(gaps**2, axis=0, weights=cores.n))
         elif self._snapshot.is_numeric and len(spread) <= most:
-            return np.arange(len(spread))
-        return np.argsort(-spread * self._importance, kind="stable")[:most]
+            return np.flatnonzero(~self._is_share | (self.mean > 0))
+        # Of a pair of values, the rarer says it all.
+        telling = np.nan_to_num(spread * self._importance).round(9)
+        order = np.lexsort((self.mean * self._is_share, -telling, ~self._is_profiled))
+        values = Counter(f.column for f, mean in zip(self._facets, self.mean, strict=True) if mean)
+        room = {name: max(min(count - 1, _MOST_VALUES), 1) for name, count in values.items()}
+        return self._few_of_each(order, room)[:most]
+
+    def _few_of_each(self, order: Ints, room: Mapping[str, int]) -> Ints:
+        """No more of a category's values than it has room for, which is one unless given.
+
+        Columns that repeat one value for the same rows, such as "No internet", say it once.
+        """
+        taken: Counter[str] = Counter()
+        kept, said = [], set()
+        for column in order.tolist():
+            name, _, value = self._facets[column]
+            if value and len(self.cores) > 1:
+                if (figures := (value, *self.cores.mean[:, column].round(9))) in said:
+                    continue
+                said.add(figures)
+            taken[name] += 1
+            if not self._is_share[column] or taken[name] <= room.get(name, 1):
+                kept.append(column)
+        return np.array(kept, np.int64)
 
     def traits(self, rank: int) -> list[Trait]:
-        cores = self._snapshot.clusters.cores
+        cores = self.cores
         if len(cores) == 1 or not cores.n[rank]:
             return []
         return self._traits(
@@ -75,12 +138,17 @@ class Profiles:
         if not traits:
             return "Close to the overall average"
         if self._is_tiny:
-            return "; ".join(f"{trait.name} around {trait.value}" for trait in sorted(traits))
+            compared = sorted(trait for trait in traits if trait.name in self._compared_names)
+            return "; ".join(f"{trait.name} around {trait.value}" for trait in compared or traits)
         names: dict[str, list[str]] = {}
         for trait in traits[:_IN_HEADLINE]:
             names.setdefault(trait.phrase, []).append(trait.name)
         text = "; ".join(f"{phrase} {words.listing(each)}" for phrase, each in names.items())
         return text[0].upper() + text[1:]
+
+    @cached_property
+    def _compared_names(self) -> set[str]:
+        return {words.shown(name) for name in self._snapshot.columns}
 
     def strays(self, most: int) -> list[Stray]:
         """The outlying entries that are farthest from their clusters."""
@@ -88,38 +156,43 @@ class Profiles:
         features, cluster_ids, _ = snapshot.strays
         if not len(features):
             return []
-        centres = snapshot.clusters.cores.mean[[snapshot.rank_of[i] for i in cluster_ids.tolist()]]
-        distances = np.linalg.norm((features.mean - centres) * snapshot.factors, axis=1)
+        ranks = [snapshot.rank_of[i] for i in cluster_ids.tolist()]
+        gaps = features.mean - snapshot.clusters.cores.mean[ranks]
+        distances = np.linalg.norm(gaps * snapshot.factors, axis=1)
+        values, centres = self._profile(features).mean, self.cores.mean[ranks]
         strays = []
         for i in np.argsort(-distances, kind="stable")[:most]:
-            traits = self._traits(features.mean[i], centres[i], 2, 0)
+            traits = self._traits(
+                np.where(self._is_profiled, centres[i], values[i]), centres[i], 2, 0
+            )
             marked = [t for t in traits if abs(t.deviations) >= abs(traits[0].deviations) / 4]
             strays.append(Stray(features.n[i], cluster_ids[i], marked))
         return strays
 
     def _traits(self, values: Floats, usual: Floats, most: int, least: float) -> list[Trait]:
-        snapshot = self._snapshot
-        gaps = (values - usual) * self._importance
+        gaps = np.nan_to_num((values - usual) * self._importance)
         with np.errstate(divide="ignore", invalid="ignore"):
             deviations = np.where(gaps != 0, (values - usual) / self.spread, 0)
         # That rows lack an item says less about them than that they have one.
-        weights = np.abs(gaps) if snapshot.is_numeric else np.maximum(gaps, -gaps / 2)
+        weights = np.maximum(gaps, -gaps / (1 + self._is_share)).round(9)
         notable = np.flatnonzero(np.abs(deviations) > least)
+        order = notable[np.argsort(-weights[notable], kind="stable")]
         return [
             Trait(
-                words.shown(snapshot.names[column]),
+                words.shown(self.names[column]),
                 self.value(column, values[column]),
                 self.value(column, usual[column]),
                 float(deviations[column]),
-                self._phrase(values[column], deviations[column]),
+                self._phrase(self._facets[column].kind, values[column], deviations[column]),
             )
-            for column in notable[np.argsort(-weights[notable], kind="stable")[:most]]
+            for column in self._few_of_each(order, {})[:most]
         ]
 
-    def _phrase(self, value: float, deviations: float) -> str:
-        if self._snapshot.is_numeric:
+    def _phrase(self, kind: str, value: float, deviations: float) -> str:
+        if kind != "share":
             degree = next(word for least, word in _DEGREES.items() if abs(deviations) >= least)
-            return degree + ("high" if deviations > 0 else "low")
+            below, above = ("early", "late") if kind == "time" else ("low", "high")
+            return degree + (above if deviations > 0 else below)
         if deviations < 0:
             return "seldom" if value < 0.2 else "less often"
         return "nearly always" if value >= 0.9 else "mostly" if value > 0.5 else "more often"

@@ -10,6 +10,7 @@ import numpy as np
 from birchdb.arrays import Flags, Floats, Ints
 from birchdb.cf.cells import copy_features
 from birchdb.cf.features import Features
+from birchdb.encoding.encoding import Encoding
 from birchdb.handle.open_tree import Access
 from birchdb.results import Run
 from birchdb.runs.hierarchy import read_linkage
@@ -64,7 +65,8 @@ class Snapshot:
     is_standardised: bool
     n: float
     n_entries: int
-    names: list[str]
+    names: list[str]  # Of the coordinates.
+    encoding: Encoding | None  # Of all the CFs here. A categorical tree has none.
     factors: Floats  # What a unit of each column counts for in a distance.
     total: Features  # One CF: of the clusters if there are any, else of the tree.
     points: Points
@@ -73,6 +75,13 @@ class Snapshot:
     clusters: Clusters
     hierarchy: Hierarchy | None
     history: list[PastRun]
+
+    @property
+    def columns(self) -> list[str]:
+        """Those that are compared."""
+        if not (self.encoding and self.encoding.kinds):
+            return self.names
+        return [name for kind in self.encoding.kinds if kind.feature.weight for name in kind.names]
 
     @cached_property
     def rank_of(self) -> dict[int, int]:
@@ -84,14 +93,17 @@ def read_snapshot(access: Access) -> Snapshot:
     layout, settings, size = access.record.layout, access.record.settings, access.size()
     head = head_of(access)
     run = describe_run(access) if access.record.run_id else None
-    rows = sorted(run.clusters, key=lambda row: -row["n"]) if run else []
+    rows = access.runs.rows(tables.clusters, run.run_id) if run else []
+    rows.sort(key=lambda row: -row["n"])
     ids = np.array([row["cluster_id"] for row in rows], np.int64)
     sizes, outlying = (np.array([row[name] for row in rows]) for name in ("n", "n_outliers"))
     points = strays = Points(_NO_POINTS, ids[:0], np.empty(0, bool))
     names: list[str] = []
     factors, total, cores = np.empty(0), _NO_POINTS, _NO_POINTS
+    encoding = None
     if layout and head:
-        names, (points, strays) = layout.feature_names, _read_entries(access)
+        encoding = access.encoding_of(access.published_run() if run else access.record)
+        names, (points, strays) = encoding.names(), _read_entries(access, encoding)
         if run:
             factors = np.array(access.published_run().factors)
             mean, spread = (np.array([row[name] for row in rows]) for name in ("center", "spread"))
@@ -100,7 +112,7 @@ def read_snapshot(access: Access) -> Snapshot:
             total = cores.total()
         else:
             factors = np.sqrt(head.metric)
-            total = page_reads.read_total(access.tx, access.tree_id, layout.width)
+            total = page_reads.read_total(access.tx, access.tree_id, encoding.width)
     elif layout:
         names, points = _read_items(access)
         sizes, outlying = (np.where(each < 1, each, each.round()) for each in (sizes, outlying))
@@ -117,6 +129,7 @@ def read_snapshot(access: Access) -> Snapshot:
         size.n,
         size.n_entries,
         names,
+        encoding,
         factors,
         total,
         points,
@@ -128,12 +141,16 @@ def read_snapshot(access: Access) -> Snapshot:
     )
 
 
-def _read_entries(access: Access) -> tuple[Points, Points]:
-    width, run_id = access.record.shape.width, access.record.run_id
+def _read_entries(access: Access, encoding: Encoding) -> tuple[Points, Points]:
+    own = access.encoding
+    width, run_id = own.width, access.record.run_id
     most = min(_MOST_POINTS, _MOST_VALUES // width)
     share = min(most / max(access.size().n_entries, 1), 1)
     found = excerpts.shown_entries(access.tx, access.tree_id, width, run_id, share, most)
-    points, strays = (Points(copy_features(cells), ids, flags) for cells, ids, flags in found)
+    points, strays = (
+        Points(encoding.recoded(copy_features(cells), own)[0], ids, flags)
+        for cells, ids, flags in found
+    )
     return points, strays
 
 

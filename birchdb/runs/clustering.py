@@ -89,6 +89,7 @@ def _draft(asked: Asked, before: Predecessor, leaves: Leaves, clustering: Cluste
         *leaves.quality(clustering),
         leaves.origin.tolist(),
         leaves.factors.tolist(),
+        encoding=leaves.states,
     )
     if clustering.finding:
         record = replace(record, **clustering.finding._asdict())

@@ -40,8 +40,9 @@ def fit_drift(access: Access) -> float | None:
     # Outliers are left out of a run's error, so those that it knew are left out here.
     known_outliers = np.array(access.runs.outlier_entries(run.run_id), np.int64)
     error = weight = 0.0
-    for entry_ids, chunk in page_reads.leaf_chunks(access.tx, access.tree_id, len(run.origin)):
-        chunk = chunk[~np.isin(entry_ids, known_outliers)]
+    encoding, earlier = access.encoding, access.encoding_of(run)
+    for entry_ids, chunk in page_reads.leaf_chunks(access.tx, access.tree_id, encoding.width):
+        chunk = earlier.recoded(chunk[~np.isin(entry_ids, known_outliers)], encoding)[0]
         gaps = chunk.mean - centers[np.searchsorted(ids, model.label(chunk.mean).cluster_ids)]
         error += float(((chunk.ssd + chunk.n[:, None] * gaps**2) * metric).sum())
         weight += float(chunk.n.sum())

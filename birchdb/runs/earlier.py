@@ -1,9 +1,13 @@
 """The published run as seen from today's leaves, for a method that carries its clusters on."""
 
+from dataclasses import replace
+
 import numpy as np
 
+from birchdb.cf.features import Features
 from birchdb.methods.interface import Earlier
 from birchdb.methods.models.prototypes import NearestPrototype
+from birchdb.methods.shared.nearest import nearest
 from birchdb.runs.draft import Predecessor
 from birchdb.summaries.cf_leaves import CFLeaves
 from birchdb.summaries.leaves import Leaves
@@ -15,8 +19,9 @@ def earlier_of(before: Predecessor, leaves: Leaves, method: str) -> Earlier | No
     if not (run and run.method == method and isinstance(model, NearestPrototype)):
         return None
     assert isinstance(leaves, CFLeaves)
-    width = len(model.origin)  # Points may have gained coordinates since.
-    ids = model.ids_of(model.nearest(leaves.features.mean[:, :width])[0])
+    then = replace(leaves.encoding, states=run.encoding)
+    means = then.recoded(leaves.features, leaves.encoding)[0].mean
+    ids = model.ids_of(model.nearest(means)[0])
     held = np.zeros(len(ids))
     places = np.searchsorted(
         leaves.entry_ids, before.entry_ids, sorter=(order := np.argsort(leaves.entry_ids))
@@ -27,8 +32,11 @@ def earlier_of(before: Predecessor, leaves: Leaves, method: str) -> Earlier | No
         leaves.leaf_of_entry[entry],
         before.weights * (leaves.entry_ids[entry] == before.entry_ids),
     )
-    points = np.tile(leaves.origin, (len(model.prototypes), 1))
+    points = np.tile(model.origin, (len(model.prototypes), 1))
+    if then != leaves.encoding:  # A prototype lacks the values behind its logarithms.
+        points = means[nearest(model.prototypes, (means - model.origin) * model.factors)[0]]
     used = np.flatnonzero(model.factors)
     points[:, used] = model.prototypes[:, used] / model.factors[used] + model.origin[used]
+    points = leaves.encoding.recoded(Features.of_points(points), then)[0].mean
     prototypes = (points - leaves.origin) * leaves.factors
     return Earlier(np.unique(ids, return_inverse=True)[1], held, prototypes, run.structure)

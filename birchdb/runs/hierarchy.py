@@ -33,7 +33,9 @@ def stored_leaves(access: Access, run: RunRecord) -> CFLeaves:
     entry_ids, weights, leaf_of_entry = map(np.array, entries)
     scale = np.array(run.origin), np.array(run.factors)
     whole = features.n, float(features.n.sum()), run.tree_version
-    return CFLeaves(entry_ids, weights, leaf_of_entry, *whole, *scale, features)
+    return CFLeaves(
+        entry_ids, weights, leaf_of_entry, *whole, *scale, features, access.encoding_of(run)
+    )
 
 
 def hierarchy_columns(features: Features, linkage: Floats) -> dict[str, dict[str, Any]]:

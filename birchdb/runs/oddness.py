@@ -41,7 +41,7 @@ def read_judge(access: Access) -> Judge:
         metric = scaling.metric_of(settings, leaves.features)
         leaves = replace(leaves, factors=np.where(metric > 0, np.sqrt(metric), leaves.factors))
     oddness = Oddness.among(leaves.for_method)
-    return _ByDensity(Encoding(layout), leaves.origin, leaves.factors, oddness)
+    return _ByDensity(leaves.encoding, leaves.origin, leaves.factors, oddness)
 
 
 @dataclass(frozen=True)

@@ -64,6 +64,14 @@ def latest(tree: OpenTree) -> Run:
         return describe_run(access)
 
 
+def _in_source_units(cluster: dict[str, Any]) -> dict[str, Any]:
+    if profile := cluster.pop("profile"):
+        cluster |= {"center": profile["center"], "spread": profile["spread"]}
+        for column, value, share in profile["shares"]:
+            cluster.setdefault("shares", {}).setdefault(column, {})[value] = share
+    return cluster
+
+
 def describe_run(access: Access) -> Run:
     run = access.published_run()
 
@@ -78,7 +86,13 @@ def describe_run(access: Access) -> Run:
         **shown,
         finding=describe_finding(run.structure, run.clarity, run.k),
         columns=access.record.shape.feature_names,
-        clusters=rows(tables.clusters),
+        clusters=list(map(_in_source_units, rows(tables.clusters))),
         lineage=rows(tables.lineage),
+        profiled=[
+            name
+            for each in access.record.shape.features
+            if not each.weight
+            for name in each.columns
+        ],
         k_scores={row["k"]: row["score"] for row in rows(tables.k_scores)},
     )

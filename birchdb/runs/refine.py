@@ -9,20 +9,20 @@ import numpy as np
 from birchdb import clock
 from birchdb.cf.features import Features
 from birchdb.encoding.encoder import counted
+from birchdb.encoding.encoding import Encoding
 from birchdb.errors import InvalidValueError, SourceError
+from birchdb.figures import format_figure
 from birchdb.handle.open_tree import Access, OpenTree
 from birchdb.methods.interface import Clustering, Entries, Prototypes
 from birchdb.methods.models.prototypes import NearestPrototype
 from birchdb.methods.shared.quality import measure
 from birchdb.methods.shared.sums import sums_by_cluster
 from birchdb.progress import track
-from birchdb.results import format_figure
 from birchdb.runs.draft import Draft, cluster_rows
 from birchdb.runs.ids import Link
 from birchdb.runs.models import load_model
 from birchdb.runs.request import require_centres
 from birchdb.sources.interface import Batch
-from birchdb.store.layout import Layout
 from birchdb.store.pages import page_reads
 from birchdb.store.schema import tables
 from birchdb.summaries.cf_leaves import profiles_of
@@ -52,9 +52,11 @@ def refined(
 ) -> Draft | None:
     """None where the source is not just the tree's rows, so would misdescribe its clusters."""
     with tree.reading() as access:
-        whole = page_reads.read_total(access.tx, access.tree_id, len(draft.record.origin))
+        whole = page_reads.read_total(access.tx, access.tree_id, access.encoding.width)
         is_aged = access.record.policy.get("half_life")
-    model = draft.model
+        encoding = access.encoding_of(draft.record)
+    model, numbers = draft.model, encoding.layout.number_places  # A logarithm's CF may be rough.
+    whole = whole.columns(numbers)
     assert isinstance(model, NearestPrototype)
     by_id = {cluster["cluster_id"]: cluster["center"] for cluster in draft.clusters}
     centers = np.array([by_id[cluster_id] for cluster_id in model.cluster_ids.tolist()])
@@ -63,20 +65,28 @@ def refined(
         sums = sums_near(model)
         for _ in range(passes):
             moved = np.where(sums.n[:k, None] > 0, sums.mean[:k], centers)
-            if is_aged or _difference(sums, whole) or np.array_equal(moved, centers):
+            if (
+                is_aged
+                or _difference(sums.columns(numbers), whole)
+                or np.array_equal(moved, centers)
+            ):
                 break
             centers = moved
             model = replace(model, prototypes=(centers - model.origin) * model.factors)
             sums = sums_near(model)
             advance(1)
-    if why := "the tree's weights are aged" if is_aged else _difference(sums, whole):
+    if (
+        why := "the tree's weights are aged"
+        if is_aged
+        else _difference(sums.columns(numbers), whole)
+    ):
         logging.getLogger("birchdb").warning(f"the centres were not refined, since {why}")
         return None
     cores, outlying = sums[:k], sums.n[k:]
     if not cores.n.any():
         raise SourceError("the source has no rows near any cluster to refine the centres on")
     metric = model.factors**2
-    profiles = profiles_of(replace(cores, mean=centers), metric)
+    profiles = profiles_of(replace(cores, mean=centers), metric, encoding)
     clusters = cluster_rows(model.cluster_ids, cores.n + outlying, outlying, profiles)
     held = cores[cores.n > 0]
     entries = Entries(
@@ -109,18 +119,19 @@ def _difference(sums: Features, whole: Features) -> str | None:
 
 
 def sums_near_centres(
-    model: NearestPrototype, layout: Layout, batches: Iterable[Batch]
+    model: NearestPrototype, encoding: Encoding, batches: Iterable[Batch]
 ) -> Features:
     """The CF of each centre's rows, and then of each centre's outliers."""
     k = len(model.prototypes)
 
     def sums_of(batch: Batch) -> Features:
-        rows = counted(layout, batch)
-        index, distances = model.nearest(rows.values)
+        rows = counted(encoding.layout, batch)
+        points = encoding.points(rows.values)
+        index, distances = model.nearest(points)
         groups = index + k * (distances > model.limits[index])
-        return sums_by_cluster(rows.values, rows.weights, groups, 2 * k)
+        return sums_by_cluster(points, rows.weights, groups, 2 * k)
 
-    return add_sums(model, map(sums_of, batches))
+    return add_sums(model, (sums_of(b[part]) for b in batches for part in encoding.parts(len(b))))
 
 
 def add_sums(model: NearestPrototype, parts: Iterable[Features]) -> Features:

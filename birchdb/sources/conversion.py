@@ -5,9 +5,10 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
+import xxhash
 
 from birchdb.arrays import Floats
-from birchdb.sources.interface import Batch
+from birchdb.sources.interface import Batch, Categories
 from birchdb.sources.raw import Raw
 from birchdb.sources.values import BadValueError
 
@@ -38,6 +39,7 @@ class Conversion:
     categories: list[Step]
     others: list[Step]
     has_text_features: bool
+    coded_at: Sequence[int] = ()
 
     @property
     def steps(self) -> list[Step]:
@@ -65,7 +67,21 @@ class Conversion:
         categories = [step.on(next(columns), blame) for step in self.categories]
         others = side_by_side(self.others, len(values), list(columns), blame, np.uint64)
         weights = None if weights is None else np.array(weights)
+        values = _with_codes(values, categories, self.coded_at) if self.coded_at else values
         return Batch(values, keys, weights, others if self.others else None, categories)
+
+
+def code_of(text: str) -> float:
+    """A category as a double, which holds all 52 bits. Trees store these, so they never change."""
+    return float(xxhash.xxh3_64_intdigest(text.encode(errors="surrogatepass")) >> 12)
+
+
+def _with_codes(numbers: Floats, categories: Sequence[Categories], places: Sequence[int]) -> Floats:
+    values = np.empty((len(numbers), numbers.shape[1] + len(places)))
+    values[:, np.delete(np.arange(values.shape[1]), places)] = numbers
+    for place, column in zip(places, categories, strict=True):
+        values[:, place] = np.array([*map(code_of, column.values), np.nan])[column.codes]
+    return values
 
 
 def side_by_side(

@@ -35,6 +35,7 @@ class Selection:
     canonical: bool = False  # That text as `categories` has it, and not as it was typed.
     times: tuple[str, ...] = ()  # Those of the features that are read as seconds since 1970.
     categories: tuple[str, ...] = ()  # Read as categories beside the features.
+    coded_at: tuple[int, ...] = ()  # Where each of those goes among the values too, as its code.
     others: tuple[str, ...] = ()  # Of any type, and only hashed.
 
 

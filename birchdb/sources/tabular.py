@@ -175,6 +175,7 @@ class TabularSource(ABC):
             ],
             [Step(name, _hashes) for name in selection.others],
             as_text,
+            selection.coded_at,
         )
 
     @property

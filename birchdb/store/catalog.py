@@ -42,6 +42,7 @@ class TreeRecord:
     aged_at: float | None = None
     run_id: int | None = None
     next_cluster_id: int = 0
+    encoding: list[dict[str, Any]] | None = None  # What was fitted for each of the features.
 
     @property
     def shape(self) -> Layout:
@@ -157,7 +158,7 @@ def set_layout(
 ) -> TreeRecord:
     """Give a tree its columns, with the tables and views that follow from them."""
     tree_tables.create(tx, record.tree_id, layout)
-    views.require_free_names(tx, record.prefix)
+    views.require_free_names(tx, record.prefix, layout)
     views.define(tx, record.tree_id, record.prefix, record.uid, layout)
     return amend(tx, record, layout=layout, settings=settings)
 

@@ -2,7 +2,7 @@
 
 import re
 import unicodedata
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import accumulate
@@ -130,6 +130,19 @@ class Layout:
     @property
     def is_all_numbers(self) -> bool:
         return len(self.number_places) == self.width
+
+    def shown_fields(self) -> list[tuple[int, str, str]]:
+        """The place, SQL name and kind of each value that has columns of its own in the views.
+
+        A wide tree shows its compared numbers as one array, and only the others so.
+        """
+        kinds = {place: each.kind for each in self.features for place in self.places_of(each)}
+        places: Sequence[int] = range(len(self.fields))
+        if self.is_numeric and not self.fields:
+            places = sorted({*range(self.width)} - {*self.number_places})[:MAX_NARROW_FEATURES]
+        names = self.fields or sql_names(self.feature_names[place] for place in places)
+        usual = "number" if self.is_numeric else "category"
+        return [(p, name, kinds.get(p, usual)) for p, name in zip(places, names, strict=True)]
 
     @property
     def has_value_columns(self) -> bool:

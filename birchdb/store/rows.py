@@ -1,6 +1,6 @@
 """The stored rows of a keyed tree: each key's values as last read, and the entry that holds it."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
@@ -100,14 +100,16 @@ class RowStore:
             rows = replace(rows, entry_ids=current_ids[places])
             yield rows if is_wanted.all() else rows[is_wanted]
 
-    def sums(self, entry_ids: Ints, *, are_all: bool = False) -> Features:
-        """The entries with these ascending ids, added up afresh from their rows."""
-        count, width = len(entry_ids), self._layout.width
+    def sums(
+        self, entry_ids: Ints, points: Callable[[Floats], Floats], *, are_all: bool = False
+    ) -> Features:
+        """The entries with these ascending ids, added up afresh from the points of their rows."""
+        count, width = len(entry_ids), points(np.empty((0, self._layout.width))).shape[1]
         total = Features(np.zeros(count), np.zeros((count, width)), np.zeros((count, width)))
         for rows in self.in_entries(entry_ids, are_all=are_all):
             ids, groups = np.unique(rows.entry_ids, return_inverse=True)
             places = positions_in(entry_ids, ids)[0]
-            added = Features.of_points(rows.values, rows.weights).grouped(groups, len(ids))
+            added = Features.of_points(points(rows.values), rows.weights).grouped(groups, len(ids))
             both = total[places].plus(added)
             total.n[places], total.mean[places], total.ssd[places] = both.n, both.mean, both.ssd
         return total

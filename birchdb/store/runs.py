@@ -34,6 +34,7 @@ class RunRecord:
     factors: list[float]
     structure: Any = None  # With the clarity, what `auto` found.
     clarity: float | None = None
+    encoding: list[dict[str, Any]] | None = None  # The tree's, as it then was.
 
 
 class RunStore:

@@ -28,20 +28,20 @@ def row_faults(access: TreeAccess) -> list[str]:
 
 def entries_unlike_their_rows(access: TreeAccess) -> dict[int, str]:
     """A keyed tree's entries that are not the sum of their stored rows, and how they differ."""
-    layout, faults = access.record.shape, {}
+    encoding, faults = access.encoding, {}
     for entry_id, held, stored in audit.miscounted_entries(access.tx, access.tree_id):
         faults[entry_id] = (
             f"entry {entry_id} counts {held:g} rows, and {stored:g} are stored for it"
         )
     with suppress(CorruptionError), np.errstate(all="ignore"):  # The pages' check names those.
-        chunks = page_reads.leaf_chunks(access.tx, access.tree_id, layout.width)
+        chunks = page_reads.leaf_chunks(access.tx, access.tree_id, encoding.width)
         # One scan of the rows is several times quicker than finding each entry's by the index.
-        are_all = 0 < access.size().n_entries * layout.width <= _VALUES_IN_MEMORY
+        are_all = 0 < access.size().n_entries * encoding.width <= _VALUES_IN_MEMORY
         if are_all and (parts := list(chunks)):
             id_parts, cf_parts = zip(*parts, strict=True)
             chunks = iter([(np.concatenate(id_parts), Features.concatenate(cf_parts))])
         for ids, entries in chunks:
-            sums = access.rows.sums(ids, are_all=are_all)
+            sums = access.rows.sums(ids, encoding.points, are_all=are_all)
             for entry_id in ids[~_are_close(entries, sums)].tolist():
                 faults.setdefault(entry_id, f"entry {entry_id} is not the sum of its stored rows")
     return faults

@@ -4,11 +4,13 @@ import logging
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
 from birchdb.arrays import Floats, Ints
 from birchdb.cf.features import Features
+from birchdb.encoding.encoding import Encoding
 from birchdb.methods.interface import Clustering, Entries
 from birchdb.methods.registry import Method
 from birchdb.methods.shared.nearest import nearest
@@ -28,6 +30,7 @@ class CFLeaves(Leaves):
     unit = "entries"
 
     features: Features
+    encoding: Encoding
     per_column: bool = False
 
     def _scaled(self, points: Floats) -> Floats:
@@ -49,7 +52,15 @@ class CFLeaves(Leaves):
         return rows
 
     def warm_centers(self, before: EarlierRun) -> Floats:
-        return self._scaled(before.field("center"))
+        assert before.run
+        spread = before.field("spread")
+        cores = Features(np.ones(len(spread)), before.field("center"), spread**2)
+        earlier = replace(self.encoding, states=before.run.encoding)
+        return self._scaled(self.encoding.recoded(cores, earlier)[0].mean)
+
+    @property
+    def states(self) -> list[dict[str, Any]] | None:
+        return self.encoding.states
 
     def quality(self, clustering: Clustering) -> Quality:
         return measure(self.for_method, clustering)
@@ -60,7 +71,9 @@ class CFLeaves(Leaves):
         members = np.where(clustering.is_outlier, -1, clustering.labels)
         between = sums_by_cluster(features.mean, features.n, members, k)
         within = sums_by_cluster(features.ssd, None, members, k).ls
-        return profiles_of(replace(between, ssd=between.ssd + within), self.factors**2)
+        return profiles_of(
+            replace(between, ssd=between.ssd + within), self.factors**2, self.encoding
+        )
 
     def add_replaced_weight(
         self, shared: Floats, before: EarlierRun, clustering: Clustering, profiles: Profiles
@@ -75,17 +88,19 @@ class CFLeaves(Leaves):
         shared[np.arange(len(heir)), heir] += np.minimum(lost, gained).clip(0) * is_near
 
 
-def profiles_of(clusters: Features, metric: Floats) -> Profiles:
+def profiles_of(clusters: Features, metric: Floats, encoding: Encoding) -> Profiles:
     return {
         "radius": clusters.radius(metric).tolist(),
         "diameter": clusters.diameter(metric).tolist(),
         "center": clusters.mean.tolist(),
         "spread": np.sqrt(clusters.variance).tolist(),
+        "profile": encoding.described(clusters),
     }
 
 
 def read_leaves(access: TreeAccess, method: Method, cache: Cache) -> CFLeaves:
-    size, most = access.size(), method.max_entries(access.record.shape.width)
+    size, encoding = access.size(), access.encoding
+    most = method.max_entries(encoding.width)
     head, settings = page_reads.read_head(access.tx, access.tree_id), access.record.settings
     metric = np.array(head.metric)
     assert settings
@@ -121,8 +136,9 @@ def read_leaves(access: TreeAccess, method: Method, cache: Cache) -> CFLeaves:
     factors = np.sqrt(metric)
     if settings.scale == "standard" and not head.scale_frozen:
         # The tree's own metric is only roughly right, since changing it takes a rebuild.
-        earlier = access.runs.record(run_id).factors if (run_id := access.record.run_id) else []
+        run = access.runs.record(access.record.run_id) if access.record.run_id else None
+        earlier = run.factors if run and run.encoding == encoding.states else []
         factors = scaling.settled(np.sqrt(scaling.metric_of(settings, features)), earlier)
     entries = np.concatenate(ids), np.concatenate(weights), leaf_of_entry
     whole = features.n, float(features.n.sum()), size.version
-    return CFLeaves(*entries, *whole, origin, factors, features, method.per_column)
+    return CFLeaves(*entries, *whole, origin, factors, features, encoding, method.per_column)

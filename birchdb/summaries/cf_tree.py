@@ -2,10 +2,8 @@
 
 import logging
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any, Self
-
-import numpy as np
 
 from birchdb import clock
 from birchdb.arrays import Ints
@@ -45,48 +43,47 @@ class CFSummary(Summary):
 
     @contextmanager
     def changing(self, ageing_step: float) -> Iterator[Any]:
-        from birchdb.store.pages.pager import Pager
+        from birchdb.summaries.stored_tree import StoredTree
 
         writer = self._writer
-        if not writer.pager or writer.pager._settings != self._settings:
-            writer.pager = Pager(writer.tree_id, self._settings, writer.cache_mb)
-        with writer.pager.writing(writer.tx) as tree:
-            now = clock.now().timestamp()
+        with ExitStack() as unwritten:
+            stored, now = StoredTree(writer, unwritten), clock.now().timestamp()
             if (elapsed := half_lives_due(writer.record, now)) > ageing_step:
-                tree.age(0.5**elapsed)
+                stored.tree.age(0.5**elapsed)
                 writer.amend(aged_at=now)
-            yield tree
+            yield stored
 
     def absorb(self, other: Self, positions: list[int]) -> float:
-        record, size = other._access.record, other._access.size()
+        record, size, theirs = other._access.record, other._access.size(), other._access.encoding
         decay = 0.5 ** half_lives_due(record)
         with (
-            self._writer.summary() as tree,
+            self._writer.summary() as stored,
             track(f"Merging {record.name}", size.n_entries) as advance,
         ):
-            for _, chunk in page_reads.leaf_chunks(*other._place, len(positions)):
-                mean, ssd = (
-                    np.ascontiguousarray(part[:, positions]) for part in (chunk.mean, chunk.ssd)
-                )
-                aged = Features(chunk.n * decay, mean, ssd * decay)
-                tree.insert_features(aged[aged.n > 0])
+            for _, chunk in page_reads.leaf_chunks(*other._place, theirs.width):
+                aged = Features(chunk.n * decay, chunk.mean, chunk.ssd * decay)
+                stored.absorb(aged[aged.n > 0], theirs, positions)
                 advance(len(chunk))
         return size.n * decay
 
+    def _of_values(self, features: Features) -> Features:
+        """Only the coordinates that a row has too."""
+        return features.columns(slice(self._layout.width))
+
     def moments(self) -> dict[str, list[float]]:
-        total = page_reads.read_total(*self._place, self._layout.width)
+        total = self._of_values(page_reads.read_total(*self._place, self._settings.n_features))
         return {"mean": total.mean[0].tolist(), "spread": (total.variance[0] ** 0.5).tolist()}
 
     def condense(self, max_entries: int | None, rescale: bool) -> float:
-        with self._writer.summary() as tree:
-            tree.condense(max_entries, rescale)
-            return float(tree.threshold)
+        with self._writer.summary() as stored:
+            stored.tree.condense(max_entries, rescale)
+            return float(stored.tree.threshold)
 
     def compact(self) -> None:
         """A thin page merges only with a sibling, which a large deletion may not have left it."""
         if self._is_thin(read_head(*self._place)):
-            with self._writer.summary() as tree:
-                tree.condense(tree.n_entries)
+            with self._writer.summary() as stored:
+                stored.tree.condense(stored.tree.n_entries)
 
     def _is_thin(self, head: Head) -> bool:
         room = head.n_nodes * self._settings.leaf_size
@@ -103,7 +100,8 @@ class CFSummary(Summary):
 
     def tend(self) -> None:
         head, ages = read_head(*self._place), half_lives_due(self._access.record)
-        with self._writer.summary(ageing_step=0) as tree:
+        with self._writer.summary(ageing_step=0) as stored:
+            tree = stored.tree
             if ages:  # Faded entries would fill the budget, and raise the threshold for ever.
                 tree.drop_lighter_than(_NEGLIGIBLE * tree.n / max(tree.n_entries, 1))
             if head.n_set_aside:
@@ -117,7 +115,7 @@ class CFSummary(Summary):
         return read_leaves(self._access, method, cache)
 
     def entries(self) -> Features:
-        return page_reads.read_entries(*self._place, self._layout.width)[1]
+        return self._of_values(page_reads.read_entries(*self._place, self._settings.n_features)[1])
 
     def share_changed(self, run: RunRecord, n: float) -> float:
         """By what the run's entries weighed, since its own `n` may be its labels'."""
@@ -126,7 +124,7 @@ class CFSummary(Summary):
 
     def scale_drift(self) -> dict[str, float | None]:
         layout = self._layout
-        head = read_head(*self._place, layout.width)
+        head = read_head(*self._place, self._settings.n_features)
         if not head.scale_frozen or head.scale_basis is None:
             return {}
         total = page_reads.read_total(*self._place, layout.width)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Protocol, Self, cast
 
@@ -13,6 +13,7 @@ from birchdb.errors import CorruptionError
 if TYPE_CHECKING:
     from birchdb.arrays import Ints
     from birchdb.cf.features import Features
+    from birchdb.encoding.encoding import Encoding
     from birchdb.methods.registry import Method
     from birchdb.store.catalog import TreeRecord
     from birchdb.store.db.transaction import Transaction
@@ -39,12 +40,15 @@ class TreeAccess(Protocol):
     def rows(self) -> RowStore: ...
     @property
     def runs(self) -> RunStore: ...
+    @property
+    def encoding(self) -> Encoding: ...
     def size(self) -> Size: ...
 
 
 class TreeWriter(TreeAccess, Protocol):
     pager: Pager | None
     cache_mb: float
+    words: Mapping[float, str]
 
     def amend(self, **changes: Any) -> None: ...
     def summary(self, ageing_step: float = ...) -> AbstractContextManager[Any]: ...

@@ -7,11 +7,14 @@ from typing import Any, ClassVar, Protocol
 from birchdb.arrays import Floats, Ints
 from birchdb.methods.interface import Clustering
 from birchdb.methods.models.interface import Model
+from birchdb.store.runs import RunRecord
 
 Profiles = dict[str, list[Any]]  # Columns of birchdb_clusters.
 
 
 class EarlierRun(Protocol):
+    @property
+    def run(self) -> RunRecord | None: ...
     @property
     def entry_ids(self) -> Ints: ...
     @property
@@ -36,6 +39,11 @@ class Leaves(ABC):
     def rate(self) -> float:
         """How much of the tree a unit of an entry's weight stands for."""
         return 1.0
+
+    @property
+    def states(self) -> list[dict[str, Any]] | None:
+        """What the encoding of its points has fitted."""
+        return None
 
     @property
     @abstractmethod

@@ -33,6 +33,7 @@ from birchdb.tree.remove.forgetting import remainders
 from birchdb.tree.settings import TreeSettings, checked_count
 from birchdb.tree.state import TreeState
 
+_MOST_SAMPLED = 20_000
 _TOLERATED_ERROR = 1e-12
 _NEGLIGIBLE_WEIGHT = 1e-150
 
@@ -246,7 +247,7 @@ class CFTree:
 
     def sample(self) -> Floats:
         """Cells that stand for all the entries."""
-        step = scaling.sample_step(self.n_entries, self.settings.n_features)
+        step = scaling.sample_step(self.n_entries, self.settings.n_features, _MOST_SAMPLED)
         parts = [scale_weights(cells[::step].copy(), step) for cells in self.state.chunks()]
         return np.concatenate(parts)
 

@@ -11,12 +11,11 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from birchdb.arrays import Floats
+from birchdb.arrays import Flags, Floats
 from birchdb.cf.features import Features
 from birchdb.tree.settings import Block, TreeSettings
 
 _SAMPLE_VALUES = 2**21
-_MOST_SAMPLED = 20_000
 _ROUNDING = 8 * np.finfo(np.float64).eps
 _LEAST_VARIANCE = 1e-200
 _DRIFT = 2.0  # In variance. The tree is rebuilt for no less.
@@ -25,15 +24,17 @@ _TAIL = 0.025  # Of the weight, at each end: the bulk lies between.
 _NEAR, _FAR = 2.0, 4.0  # In widths of the bulk. Between them, a value counts less and less.
 _FEW_ROWS = 10
 _FULL_SHARE = 0.25
+_LEAST_DIVERSITY = 2 / 3  # That of three equal values. Or two would outweigh any number's groups.
 _LEAST_TIED = 0.1  # The weight that must surely lie on a value to call it the usual one.
+_PICKS, _TIED_PICKS = 256, 10
 _MANY_ALIKE = 16
 _ALIKE = 0.15  # Of a range.
 _MOST_TRIMMED = 3  # Coordinates in a block. One far value does not squash a long vector.
 
 
-def sample_step(count: int, n_features: int) -> int:
+def sample_step(count: int, n_features: int, most: int = 5001) -> int:
     """Every so many CFs are enough to tell a column's bulk from its freaks."""
-    return 1 + count // min(_MOST_SAMPLED, max(_SAMPLE_VALUES // n_features, 1000))
+    return 1 + count // min(most, max(_SAMPLE_VALUES // n_features, 1000))
 
 
 def column_variance(total: Features) -> Floats:
@@ -57,8 +58,12 @@ def settled(factors: Floats, earlier: Sequence[float]) -> Floats:
 
 def metric_of(settings: TreeSettings, sample: Features, total: Features | None = None) -> Floats:
     """`total` is that of all the rows, where the sample is only some of them."""
-    seen = sample.total()
+    shares = sample.n / sample.n.sum()
+    centre = sample.mean[0] + shares @ (sample.mean - sample.mean[0])
+    ssd = sample.ssd.sum(axis=0) + sample.n @ (sample.mean - centre) ** 2
+    seen = Features(sample.n.sum(keepdims=True), centre[None], ssd[None])
     variance = column_variance(seen)
+    is_ordinary = _are_ordinary(sample.mean, shares, centre)
     missed = column_variance(total or seen) * (variance == 0)
     metric = np.zeros(settings.n_features)
     numbers = [block.coordinates[0] for block in settings.blocks if block.kind == "number"]
@@ -66,11 +71,13 @@ def metric_of(settings: TreeSettings, sample: Features, total: Features | None =
     for block in settings.blocks or [Block([each], "plain") for each in range(len(metric))]:
         places = list(block.coordinates)
         if block.kind == "indicators":
-            unit = _indicators_unit((total or seen).mean[0, places])
+            unit = max((total or seen).variance[0, places].sum(), _LEAST_DIVERSITY)
         elif places[0] in alike:
             unit = variance[alike].mean()
         elif len(places) > _MOST_TRIMMED:
             unit = column_variance(total or seen)[places].sum()
+        elif is_ordinary[places].all():
+            unit = variance[places].sum()
         elif variance[places].any():
             is_fair = block.kind == "number"
             unit = sum(_unit(sample.columns([each]), is_fair) for each in places if variance[each])
@@ -89,6 +96,19 @@ def quantiles(values: Floats, weights: Floats, shares: Sequence[float]) -> Float
     return np.asarray(values[order[places.clip(max=len(order) - 1)]])
 
 
+def _are_ordinary(means: Floats, shares: Floats, centre: Floats) -> Flags:
+    """Columns that plainly have no usual value and no far one, which spares sorting them."""
+    evenly = np.arange(_PICKS) * (5**0.5 - 1) / 2 % 1
+    picks = np.sort(means[np.searchsorted(np.cumsum(shares), evenly)], axis=0)
+    has_ties = (picks[_TIED_PICKS:] == picks[:-_TIED_PICKS]).any(axis=0)
+    # With a tail's weight this far out on both sides, the ends are near the bulk.
+    low, high = (centre + (end - centre) / (1 + _NEAR) for end in (means.min(0), means.max(0)))
+    tail = max(_TAIL, 1.001 * shares.min())
+    return np.asarray(
+        ~has_ties & (shares @ (means < low) > tail) & (shares @ (means > high) > tail)
+    )
+
+
 def _with_one_range(sample: Features, total: Features, places: list[int]) -> list[int]:
     """Most of these columns, or none. Flags have one range too, but it is not a unit."""
     if len(places) < _MANY_ALIKE:
@@ -100,13 +120,6 @@ def _with_one_range(sample: Features, total: Features, places: list[int]) -> lis
     is_alike &= total.variance[0, places] < 0.999 * (centre - low) * (high - centre)
     are_most = is_alike.sum() >= max(_MANY_ALIKE, len(places) / 2)
     return np.compress(is_alike & are_most, places).tolist()
-
-
-def _indicators_unit(shares: Floats) -> float:
-    unusual = 1 - shares.max()
-    if unusual < 1e-9:
-        return 2 * _FULL_SHARE  # The limit, so that a second value needs no new scale.
-    return float((shares * (1 - shares)).sum() / min(unusual / _FULL_SHARE, 1))
 
 
 def _rare_unit(total: Features, usual: float) -> float:

@@ -1,7 +1,7 @@
 """The options that shape a tree. Importing this loads neither NumPy nor numba."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from numbers import Integral, Real
 from typing import NamedTuple
 
@@ -57,6 +57,12 @@ class TreeSettings:
             object.__setattr__(self, name, bool(getattr(self, name)))
         blocks = (Block(tuple(places), *rest) for places, *rest in map(tuple, self.blocks))
         object.__setattr__(self, "blocks", tuple(blocks))
+
+    def is_like(self, other: "TreeSettings | None") -> bool:
+        """Whether the same options were chosen. The coordinates follow the data."""
+        return other is not None and other == replace(
+            self, n_features=other.n_features, blocks=other.blocks
+        )
 
     @property
     def unscaled_metric(self) -> list[float]:

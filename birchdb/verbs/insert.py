@@ -48,7 +48,7 @@ def _insert(
     if columns.key or (layout and layout.tracks_rows):
         _upsert(tree, data, weights, columns)
         return
-    plan = None
+    plan, words = None, dict[float, str]()
     if layout and is_bare_matrix(layout, data) and not columns.given():
         batch = Batch(as_matrix(data))
     else:
@@ -66,10 +66,10 @@ def _insert(
         if is_bare_matrix(layout, data) and not columns.given():
             batch = Batch(as_matrix(data))
         else:
-            batch = Batch.joined(
-                list(source.batches(plan.selection)) or [Batch(np.empty((0, layout.width)))]
-            )
-    _add(tree, plan, layout, _weighted(batch, weights))
+            encoder = Encoder(layout, "the batch", words=words)
+            batches = list(map(encoder.noted, source.batches(plan.selection)))
+            batch = Batch.joined(batches or [Batch(np.empty((0, layout.width)))])
+    _add(tree, plan, layout, _weighted(batch, weights), words)
 
 
 def as_weights(weights: Any, count: int) -> Floats:
@@ -90,17 +90,21 @@ def _weighted(batch: Batch, weights: Any) -> Batch:
     return batch if weights is None else Batch(batch.values, [], as_weights(weights, len(batch)))
 
 
-def _add(tree: OpenTree, plan: Plan | None, layout: Layout, batch: Batch) -> None:
+def _add(
+    tree: OpenTree, plan: Plan | None, layout: Layout, batch: Batch, words: dict[float, str]
+) -> None:
     weights = batch.weights
-    if weights is not None and not ((weights >= 0) & (weights <= MAX_WEIGHT)).all():
+    is_amiss = weights is not None and not ((weights >= 0) & (weights <= MAX_WEIGHT)).all()
+    if is_amiss or any(each.kind != "number" for each in layout.features):
         _explain(layout, batch)
     kept = batch if weights is None else only(batch, weights > 0)
     try:
         with tree.changing(kept.values.dtype) as writer:
             if plan:
-                plan.adopt(writer)
+                writer.adopt(plan.layout, plan.settings, plan.options)
             writer.require_layout(layout)
             if len(kept):
+                writer.words = words
                 with writer.summary() as summary:
                     summary.insert(kept.values, kept.weights)
     except BadValueAt:

@@ -12,7 +12,9 @@ import numpy as np
 from birchdb.arrays import Floats, Ints
 from birchdb.changes.tracked import Tracked
 from birchdb.encoding.encoder import counted
+from birchdb.encoding.encoding import Encoding
 from birchdb.errors import InvalidValueError
+from birchdb.labels.stage import label_batch
 from birchdb.methods.models.interface import Model
 from birchdb.runs.oddness import Judge, read_judge
 from birchdb.sources.interface import Batch
@@ -26,9 +28,9 @@ def outliers(predictor: Predictor, source: Any, top: int, options: dict[str, Any
     """Oddest first; with a `top` of 0, all. Rows that have no cluster are left out."""
     if isinstance(top, bool) or not isinstance(top, Integral) or top < 0:
         raise InvalidValueError(f"top must be a whole number, 0 or more, not {top!r}")
-    tree, (_, model) = predictor.tree, predictor.model()
+    tree, (_, model, encoding) = predictor.tree, predictor.model()
     with tree.reading() as access:
-        ranking = _Ranking(model, read_judge(access), access.record.shape, top)
+        ranking = _Ranking(model, encoding, read_judge(access), access.record.shape, top)
     work, is_given = (
         partial(_each_batch, ranking),
         any(each is not None for each in options.values()),
@@ -43,6 +45,7 @@ def outliers(predictor: Predictor, source: Any, top: int, options: dict[str, Any
 @dataclass(frozen=True)
 class _Ranking:
     model: Model
+    encoding: Encoding  # The model's.
     judge: Judge
     layout: Layout
     top: int
@@ -59,7 +62,7 @@ class _Ranking:
         scores = self.judge.scores(batch.values, self.model)
         chosen = self._oddest(scores)
         rows = batch.values[chosen]
-        ids = self.model.label(rows).cluster_ids
+        ids = label_batch(self.model, self.encoding, Batch(rows)).cluster_ids
         reasons = np.array(self.judge.reasons(rows, ids), object)
         answers = [*(key[chosen] for key in batch.keys), ids, scores[chosen], reasons]
         return dict(zip([*names, "cluster_id", *self._fields], answers, strict=True))

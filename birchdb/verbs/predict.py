@@ -17,6 +17,7 @@ from birchdb.changes.tracked import tracking
 from birchdb.changes.tracker import Work
 from birchdb.compiled.threads import map_ranges
 from birchdb.encoding.encoder import Encoder
+from birchdb.encoding.encoding import Encoding
 from birchdb.encoding.plan import has_columns, is_bare_matrix, selection_for
 from birchdb.handle.open_tree import OpenTree
 from birchdb.labels.stage import label_batch
@@ -40,23 +41,25 @@ class Predictor:
     """Keeps the model between calls, for as long as its run is the published one."""
 
     tree: OpenTree
-    _loaded: tuple[int, Model] | None = None
+    _loaded: tuple[int, Model, Encoding] | None = None
 
-    def model(self) -> tuple[int, Model]:
+    def model(self) -> tuple[int, Model, Encoding]:
         loaded = self._loaded
         with self.tree.reading() as access:
             if loaded is None or loaded[0] != access.record.run_id:
                 run = access.published_run()
-                self._loaded = loaded = run.run_id, load_model(access, run)
+                self._loaded = loaded = run.run_id, load_model(access, run), access.encoding_of(run)
         return loaded
 
     def ids_of_matrix(self, data: Any) -> Ints | None:
         """The quick way, for an array of plain numbers. None where it does not apply."""
         if not isinstance(data, np.ndarray) or data.dtype.kind not in "fiu":
             return None
-        _, model = self.model()
+        _, model, encoding = self.model()
         if not (
-            isinstance(model, NearestPrototype) and is_bare_matrix(self.tree.record.shape, data)
+            isinstance(model, NearestPrototype)
+            and encoding.is_identity
+            and is_bare_matrix(self.tree.record.shape, data)
         ):
             return None
         points = as_matrix(data)
@@ -77,8 +80,8 @@ class Predictor:
         self, source: Any, options: dict[str, Any], *, keys: bool
     ) -> Iterator[dict[str, Any]]:
         """The columns of TREE_labels."""
-        run_id, model = self.model()
-        work = partial(_columns, model, self.tree.record.shape, run_id)
+        run_id, model, encoding = self.model()
+        work = partial(_columns, model, encoding, run_id)
         yield from self.visit(source, options, work, keys=keys)
 
     def visit(
@@ -147,10 +150,11 @@ def identified(
 
 
 def _columns(
-    model: Model, layout: Layout, run_id: int, batches: Iterable[Batch]
+    model: Model, encoding: Encoding, run_id: int, batches: Iterable[Batch]
 ) -> Iterator[dict[str, Any]]:
+    layout = encoding.layout
     for batch, source, names in identified(layout, batches):
-        *labels, chances = label_batch(model, layout, batch)
+        *labels, chances = label_batch(model, encoding, batch)
         chances = np.full(len(batch), np.nan) if chances is None else chances
         fields = [*names, *LABEL_FIELDS, layout.probability_field]
         yield source | dict(zip(fields, [*batch.keys, *labels, run_id, chances], strict=True))

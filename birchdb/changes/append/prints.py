@@ -50,7 +50,7 @@ class Printer:
         others = tuple(
             name
             for name, count in names.items()
-            if count == 1 and name not in selection.features
+            if count == 1 and name not in selection.features + selection.categories
             if not _ROW_COUNTER.fullmatch(_folded(name))
         )
         signature = xxhash.xxh3_64_hexdigest(repr(sorted(map(_folded, others))).encode())

@@ -23,6 +23,7 @@ from birchdb.changes.load import Load
 from birchdb.changes.places import Survey
 from birchdb.changes.tracker import Work
 from birchdb.encoding.encoder import Encoder
+from birchdb.encoding.encoding import Encoding
 from birchdb.errors import InvalidValueError, SourceError
 from birchdb.handle.open_tree import OpenTree
 from birchdb.summaries.kinds import head_of
@@ -73,7 +74,8 @@ class PartitionReader:
                     "missing=mean needs the whole source; fill the partitions first"
                 )
         load.to_remember = {"scheduler": self._scheduler} if load.input.address else {}
-        work = partial(summarise, load.plan.settings, self._metric(), load.plan.layout)
+        encoding = Encoding(load.plan.layout, load.tree.record.encoding)
+        work = partial(summarise, load.plan.settings, self._metric(), encoding, load.words)
         task = Task(replace(self._tree.record, layout=load.plan.layout), load.encoder, work)
         return _with_enough_values(
             load, self._parts("Summarising partitions", task, survey.changed)

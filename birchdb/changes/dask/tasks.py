@@ -13,12 +13,13 @@ from birchdb.changes.append.prints import Prints
 from birchdb.changes.change import Summarised
 from birchdb.changes.inputs import Input
 from birchdb.changes.tracker import Work
+from birchdb.encoding.encoded_tree import EncodedTree
 from birchdb.encoding.encoder import Encoder, counted
+from birchdb.encoding.encoding import Encoding
 from birchdb.encoding.plan import selection_for
 from birchdb.errors import InvalidValueError
 from birchdb.sources.interface import Batch
 from birchdb.store.catalog import TreeRecord
-from birchdb.store.layout import Layout
 from birchdb.tree.engine import CFTree
 from birchdb.tree.settings import TreeSettings
 
@@ -67,15 +68,19 @@ def perform(task: Task, found: Input, data: Any) -> Visit | None:
 
 
 def summarise(
-    settings: TreeSettings, metric: list[float] | None, layout: Layout, batches: Iterable[Batch]
+    settings: TreeSettings,
+    metric: list[float] | None,
+    encoding: Encoding,
+    words: dict[float, str],
+    batches: Iterable[Batch],
 ) -> Iterator[Summarised]:
-    """`metric` is the tree's, once frozen."""
-    tree = CFTree(settings if metric is None else replace(settings, scale="none"))
+    """`metric` is the tree's, where that is frozen. `words` is what the task's encoder fills."""
+    tree = CFTree(encoding.shaping(settings if metric is None else replace(settings, scale="none")))
     if metric is not None:
         tree.state.measure_by(np.array(metric), settings.threshold)
-    added = skipped = 0
+    encoded, added, skipped = EncodedTree(tree, encoding, words), 0, 0
     for batch in batches:
-        rows = counted(layout, batch)
-        tree.insert(rows.values, rows.weights)
+        rows = counted(encoding.layout, batch)
+        encoded.insert(rows.values, rows.weights)
         added, skipped = added + len(rows), skipped + len(batch) - len(rows)
-    yield Summarised(tree.entries()[1], added, skipped)
+    yield Summarised(encoded.tree.entries()[1], encoded.encoding, added, skipped)

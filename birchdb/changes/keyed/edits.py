@@ -95,7 +95,7 @@ def _take_out(writer: Writer, summary: Any, stored: StoredRows) -> None:
         imprecise = np.unique(summary.remove(held.entry_ids, held.values, held.weights))
         if len(imprecise):  # Subtraction has lost too many of their digits.
             writer.rows.index_by_entry()
-            summary.replace(imprecise, writer.rows.sums(imprecise))
+            summary.add_up_again(imprecise)
 
 
 def _next_stamp(writer: Writer) -> int:

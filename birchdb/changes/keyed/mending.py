@@ -61,10 +61,11 @@ def _refill(writer: Writer) -> None:
     rows.settle_forwards()
     assignments = refilling.take_assignments(tx, writer.tree_id)
     moves = np.empty((0, 3))  # An old entry, a new one, and the weight that went between them.
-    with writer.summary() as tree, tree.starting_again(), track("Mending") as advance:
+    with writer.summary() as stored, stored.tree.starting_again(), track("Mending") as advance:
+        tree, points = stored.tree, stored.encoding.points  # These rows have been fitted to.
         for page in stored_pages(lambda: nullcontext(writer)):
             if len((held := page[page.entry_ids != NO_ENTRY]).entry_ids):
-                ids = tree.insert(held.values, held.weights, want_ids=True)
+                ids = tree.insert(points(held.values), held.weights, want_ids=True)
                 refilling.move_rows(tx, rows.name, held.keys, ids)
                 moves[:, 1] = tree.current_ids(moves[:, 1].astype(np.int64))
                 moves = _summed(np.vstack([moves, np.c_[held.entry_ids, ids, held.weights]]))

@@ -49,6 +49,7 @@ def add_rows(
                 yield Batch(np.ascontiguousarray(rows.values[:, positions]), keys, rows.weights)
                 advance(len(rows.values))
 
+    writer.words = source.encoding.words
     with closing(batches()) as incoming:
         counts = upsert_rows(writer, incoming)
     writer.rows.index_by_entry()

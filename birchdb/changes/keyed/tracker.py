@@ -140,6 +140,7 @@ class Sync:
             and load.tree.record.layout is not None
             and layout.has_value_columns
             and not any(key.is_real for key in layout.keys)
+            and not (layout.columns_of("category") or layout.columns_of("time"))
             and [key.is_integer for key in layout.keys]
             == list(map(table.is_integer, selection.keys))
             and all(table.columns[name].kind != "text" for name in selection.features)

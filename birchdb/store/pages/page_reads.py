@@ -28,6 +28,15 @@ def delete_pages(tx: Transaction, tree_id: int) -> None:
         tx.sql(f"DELETE FROM {table.name} WHERE tree_id = ?", (tree_id,))
 
 
+def empty_pages(tx: Transaction, tree_id: int, settings: TreeSettings) -> None:
+    """Before the same entries are written again with other settings. Their forwards stay."""
+    old, head = read_head(tx, tree_id), empty_head(settings)
+    for table in (page_tables.entries, page_tables.nodes):
+        tx.sql(f"DELETE FROM {table.name} WHERE tree_id = ?", (tree_id,))
+    head = head._replace(version=old.version + 1, next_entry_id=old.next_entry_id)
+    put_head(tx, tree_id, head._replace(rebuilds=old.rebuilds))
+
+
 def read_total(tx: Transaction, tree_id: int, n_features: int) -> Features:
     """One CF for everything, from the root page and the set-aside entries."""
     root_id = read_head(tx, tree_id).root_id or 0

@@ -40,7 +40,7 @@ _FORWARDS_PER_CHUNK = 2**16
 
 class Pager:
     def __init__(self, tree_id: int, settings: TreeSettings, cache_mb: float) -> None:
-        self._tree_id, self._settings, self._cache_mb = tree_id, settings, cache_mb
+        self._tree_id, self.settings, self._cache_mb = tree_id, settings, cache_mb
         self._cached: tuple[CFTree, Head] | None = None
 
     def cached_entries(self, version: int) -> tuple[Ints, Features] | None:
@@ -76,18 +76,18 @@ class Pager:
     def _synchronised(self, tx: Transaction) -> tuple[CFTree, Head]:
         if self._cached and read_version(tx, self._tree_id) == self._cached[1].version:
             return self._cached
-        head = read_head(tx, self._tree_id, self._settings.n_features)
+        head = read_head(tx, self._tree_id, self.settings.n_features)
         if self._cached and self._cached[1].version < head.version:
             tree = self._cached[0]
             self._evict_changed(tx, tree, self._cached[1].version)
         else:
-            tree = CFTree(self._settings, self._cache_mb * 2**20)
+            tree = CFTree(self.settings, self._cache_mb * 2**20)
         self._cached = None
         adopt_head(tree, head)
         tree.state.aside = tree.state.aside[:0]
         if head.n_set_aside:
             tree.state.aside = page_rows.fetch_entries(
-                tx, self._tree_id, self._settings.n_features, "node_id IS NULL ORDER BY entry_id"
+                tx, self._tree_id, self.settings.n_features, "node_id IS NULL ORDER BY entry_id"
             ).cells
             ids = tree.state.aside[:, ID]
             if len(ids) != head.n_set_aside or ids[0] < 0 or ids[-1] >= head.next_entry_id:

@@ -57,6 +57,7 @@ trees = Table(
     Column("aged_at", Double),
     Column("run_id", Integer),
     _required("next_cluster_id", Integer),
+    Column("encoding", JSON),
     sqlite_autoincrement=True,
 )
 
@@ -196,6 +197,7 @@ runs = _run_table(
     Column("silhouette", Double),
     _required("origin", JSON),
     _required("factors", JSON),
+    Column("encoding", JSON),
     Column("structure", Text),
     Column("clarity", Double),
 )
@@ -210,6 +212,7 @@ clusters = _run_table(
     Column("diameter", Double),
     _required("center", JSON),
     _required("spread", JSON),
+    Column("profile", JSON),
 )
 
 lineage = _run_table(

@@ -7,15 +7,20 @@ from birchdb.store.db.dialects import dialect
 from birchdb.store.db.transaction import Transaction, quote
 from birchdb.store.layout import Key, Layout
 
-SUFFIXES = ("clusters", "entries", "labels", "history", "lineage", "runs", "rows")
+SUFFIXES = ("clusters", "entries", "labels", "history", "lineage", "runs", "rows", "categories")
+_SQL_TYPES = {"category": "text", "time": "time"}
 
 
 def names(prefix: str, layout: Layout) -> list[str]:
-    return [f"{prefix}_{suffix}" for suffix in SUFFIXES if suffix != "rows" or layout.tracks_rows]
+    has = {"rows": layout.tracks_rows, "categories": layout.columns_of("category")}
+    return [f"{prefix}_{suffix}" for suffix in SUFFIXES if has.get(suffix, True)]
 
 
-def require_free_names(tx: Transaction, prefix: str) -> None:
+def require_free_names(tx: Transaction, prefix: str, layout: Layout | None = None) -> None:
     for suffix in SUFFIXES:
+        # Many a database has a table of that name, which only a tree with categories needs.
+        if suffix == "categories" and not (layout and layout.columns_of("category")):
+            continue
         if dialect(tx).describe(f"{prefix}_{suffix}") is not None:
             raise ConflictError(
                 f"the database already has a {prefix}_{suffix}, which birchdb will not replace; "
@@ -82,6 +87,16 @@ class _Queries:
                     AND (SELECT 1 FROM birchdb_forwards f WHERE {moved}) IS NULL
                 UNION ALL SELECT {keys}, f.entry_id FROM birchdb_forwards f JOIN {rows} ON {moved}
                 UNION ALL SELECT {keys}, CAST(NULL AS bigint) FROM {rows} WHERE r.entry_id < 0"""
+        if self._layout.columns_of("category"):
+            shares = self._sql.json_each.format(column=self._in_profile("shares"))
+            kinds = {"column_name": "text", "value": "text", "share": "float8"}
+            fields = ", ".join(
+                f"{self._from_json('s.value', position, kind)} AS {name}"
+                for position, (name, kind) in enumerate(kinds.items())
+            )
+            queries["categories"] = f"""SELECT c.cluster_id, {fields}
+                FROM birchdb_clusters c, {shares} s
+                WHERE c.{tree} AND c.run_id = {self._latest_run}"""
         return queries
 
     def _key_fields(self, alias: str) -> str:
@@ -102,23 +117,33 @@ class _Queries:
         return f"{value} AS {quote(key.field)}"
 
     def _from_json(self, column: str, position: int, kind: str) -> str:
-        return self._sql.json_item.format(column=column, position=position, kind=kind)
+        template = self._sql.json_time if kind == "time" else self._sql.json_item
+        return template.format(column=column, position=position, kind=kind)
+
+    def _in_profile(self, name: str) -> str:
+        return self._sql.json_member.format(column="c.profile", name=name)
 
     def _cluster_fields(self) -> str:
         layout = self._layout
         fields = ["c.cluster_id, c.n, c.n_labelled, c.radius, c.diameter"]
-        parts = [("c.center", "float8", "mean"), ("c.spread", "float8", "std")]
-        if not layout.is_numeric:
-            parts = [("c.center", "text", "mode"), ("c.spread", "float8", "share")]
-        for position, name in enumerate(layout.fields):
+        center, spread = "c.center", "c.spread"
+        if layout.features:
+            center, spread = (
+                f"COALESCE({self._in_profile(n)}, c.{n})" for n in ("center", "spread")
+            )
+        for position, name, kind in layout.shown_fields():
+            typical, deviation = ("mode", "share") if kind == "category" else ("mean", "std")
+            value = self._from_json(center, position, _SQL_TYPES.get(kind, "float8"))
             fields += [
-                f"{self._from_json(column, position, kind)} AS {quote(f'{name}_{suffix}')}"
-                for column, kind, suffix in parts
+                f"{value} AS {quote(f'{name}_{typical}')}",
+                f"{self._from_json(spread, position, 'float8')} AS {quote(f'{name}_{deviation}')}",
             ]
         if layout.kind == "baskets":
             fields.append("c.center AS top_items, c.spread AS top_shares")
         elif not layout.fields and layout.is_numeric:
-            fields.append(f"{self._sql.json_as_vector.format(column='c.center')} AS centroid")
+            if layout.features:
+                center = f"COALESCE({self._in_profile('centroid')}, {center})"
+            fields.append(f"{self._sql.json_as_vector.format(column=center)} AS centroid")
         elif not layout.fields:
             fields.append("c.center AS centroid")
         return ", ".join([*fields, "c.n_outliers"])
@@ -136,6 +161,8 @@ class _Queries:
             return f"SELECT e.entry_id, {cluster}, e.n, e.items FROM birchdb_samples e {of_tree}"
         fields = [f"e.entry_id, e.node_id, {cluster}, e.n, e.radius, e.diameter"]
         for position, name in enumerate(self._layout.fields):
+            if position not in self._layout.number_places:
+                continue
             fields += [
                 f"{self._element('e.mean', position)} AS {quote(f'{name}_mean')}",
                 f"{self._element('e.ssd', position)} / e.n AS {quote(f'{name}_var')}",
