@@ -14,18 +14,19 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-# Each is rows, numbers, categories, values in a category, and how often a row has its group's.
+# Each is numbers, categories, the values in each, and how often a row has its group's.
 TABLES = {
-    "2 numbers, 2 categories": (2000, 2, 2, 3, 0.85),
-    "4 numbers, 4 categories": (2000, 4, 4, 5, 0.7),
-    "8 numbers, 8 categories": (2000, 8, 8, 6, 0.5),
-    "2 numbers, 6 of 20 values": (2000, 2, 6, 20, 0.5),
+    "2 numbers, 2 categories": (2, 2, (3,), 0.85),
+    "4 numbers, 4 categories": (4, 4, (5,), 0.7),
+    "8 numbers, 8 categories": (8, 8, (6,), 0.5),
+    "2 numbers, 6 of 20 values": (2, 6, (20,), 0.5),
+    "8 numbers, 3 of 3 to 12 values": (8, 3, (3, 6, 12), 0.7),
 }
 K = 6
 
 
 def table(
-    rows: int, numbers: int, categories: int, values: int, purity: float, seed: int = 0
+    rows: int, numbers: int, categories: int, sizes: tuple[int, ...], purity: float, seed: int = 0
 ) -> tuple[pd.DataFrame, np.ndarray]:
     """Six groups: the numbers tell which half a row is in, and the categories which third."""
     random = np.random.default_rng(seed)
@@ -36,6 +37,7 @@ def table(
         unit = 10 ** random.uniform(0, 3)
         columns[f"n{column}"] = (unit * (gap * half + random.standard_normal(rows))).round(3)
     for column in range(categories):
+        values = sizes[column % len(sizes)]
         usual = random.permutation(values)[third]
         picks = np.where(random.random(rows) < purity, usual, random.integers(0, values, rows))
         columns[f"c{column}"] = np.array([f"value {each}" for each in range(values)])[picks]
@@ -75,14 +77,14 @@ def quality(seeds: int) -> Iterator[str]:
             return db.tree("t").predict(frame)
 
     peers = {"birchdb": ours, "one-hot": lambda f: one_hot(f, 10), "k-prototypes": prototypes}
-    yield f"{'ARI':<28}" + "".join(f"{name:>14}" for name in peers)
+    yield f"{'ARI':<32}" + "".join(f"{name:>14}" for name in peers)
     for name, shape in TABLES.items():
-        draws = [table(*shape, seed) for seed in range(seeds)]
+        draws = [table(2000, *shape, seed) for seed in range(seeds)]
         scores = (
             np.mean([adjusted_rand_score(groups, peer(frame)) for frame, groups in draws])
             for peer in peers.values()
         )
-        yield f"{name:<28}" + "".join(f"{score:14.3f}" for score in scores)
+        yield f"{name:<32}" + "".join(f"{score:14.3f}" for score in scores)
 
 
 def speed(rows: int, rounds: int) -> Iterator[str]:
@@ -91,7 +93,7 @@ def speed(rows: int, rounds: int) -> Iterator[str]:
 
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "rows.csv")
-        table(rows, *TABLES["8 numbers, 8 categories"][1:])[0].to_csv(path, index=False)
+        table(rows, *TABLES["8 numbers, 8 categories"])[0].to_csv(path, index=False)
 
         def python(*arguments: object) -> None:
             subprocess.run(

@@ -103,6 +103,20 @@ def sync(site, db):
     return Job("ingest", _change_table(site), options={"batch_size": 40}, disturb=disturb)
 
 
+def mixed(site, db):
+    """A new category comes with each commit, and a column gains a logarithm."""
+    rows = blobs(200, 1)
+    fill_table(site.url, rows[:60])
+    kinds = "SELECT id, a, b, 'k' || (id / 40) AS kind FROM points"
+    query(site.url, f"CREATE VIEW kinds AS {kinds}")
+    db.run(TREE, table="kinds", key="id", mixed=True, k=3, **SMALL)
+    query(site.url, "UPDATE points SET b = 0")
+    rows[:60, 1], rows[60:, 1] = 0, np.random.default_rng(2).lognormal(0, 2, 140)
+    fill_table(site.url, rows[60:], 61)
+    # Among an entry's values, a category's place holds the share of rare ones.
+    return Job("ingest", np.c_[rows, np.zeros(200)], options={"batch_size": 50})
+
+
 def cursor(site, db):
     old, new = blobs(100, 1), blobs(120, 2)
     fill_table(site.url, old)
@@ -181,6 +195,7 @@ SCENARIOS = {
         upgrade,
         run,
         sync,
+        mixed,
         cursor,
         overflow,
         rebuild,
