@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import polars
 from sklearn.cluster import HDBSCAN, KMeans
 from sklearn.metrics import adjusted_rand_score, pairwise_distances_argmin
 from sklearn.preprocessing import StandardScaler
@@ -26,17 +27,22 @@ TEXTS = ("banking77", "clinc150")
 
 
 @contextmanager
-def tree_of(rows: np.ndarray, **options: Any) -> Iterator[Any]:
+def tree_of(rows: Any, **options: Any) -> Iterator[Any]:
     with tempfile.TemporaryDirectory() as folder, birchdb.connect(f"{folder}/auto.db") as db:
         tree = db.create_tree("points", **options)
         tree.insert(rows)
         yield tree
 
 
-def by_auto(rows: np.ndarray, **options: Any) -> tuple[np.ndarray, birchdb.Run]:
+def by_auto(rows: Any, **options: Any) -> tuple[np.ndarray, birchdb.Run]:
     with tree_of(rows, **options) as tree:
         run = tree.cluster()
         return tree.predict(rows), run
+
+
+def as_table(rows: np.ndarray) -> polars.DataFrame:
+    """Named columns are scaled by default, as a file's are, and a bare array is not."""
+    return polars.DataFrame(rows, [f"x{column}" for column in range(rows.shape[1])], orient="row")
 
 
 def score(truth: np.ndarray, labels: np.ndarray) -> float:
@@ -78,7 +84,7 @@ def real(given: argparse.Namespace) -> None:
     scores = []
     for name in REAL:
         rows, truth = labelled_set(given.folder, name)
-        labels, run = by_auto(rows)
+        labels, run = by_auto(as_table(rows))
         peer = KMeans(truth.max() + 1, n_init=10, random_state=0)
         found = (
             labels,

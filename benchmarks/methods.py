@@ -111,7 +111,7 @@ def measure(method: str, centres: np.ndarray, cap: float) -> dict[str, float]:
 
 
 def main() -> int:
-    names = [name for name in METHOD_NAMES if name not in ("kmeans", "gmm", "hdbscan")]
+    names = [name for name in METHOD_NAMES if name not in ("auto", "kmeans", "gmm", "hdbscan")]
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--methods", nargs="+", choices=names, default=names)
     parser.add_argument("--entries", nargs="+", type=int, default=[500, 5_000, 50_000])

@@ -57,7 +57,7 @@ def by_birchdb(points: np.ndarray, k: int) -> tuple[np.ndarray, int]:
     with tempfile.TemporaryDirectory() as folder, birchdb.connect(f"{folder}/quality.db") as db:
         tree = db.create_tree("points", scale="none")
         tree.insert(points)
-        chosen = tree.cluster(k="auto").k
+        chosen = tree.cluster(k="auto", method="kmeans").k
         tree.cluster(k=k, fresh=True)
         return tree.predict(points), chosen
 

@@ -20,6 +20,8 @@ def describe_finding(structure: str | None, clarity: float | None, k: int) -> st
         return None
     if k == 1:
         return "no groups, so one cluster"
+    if structure == "segments" and clarity:
+        return f"groups apart from the main body of rows, which is only divided: {k:,} clusters"
     if structure == "segments":
         return f"no clear groups, so these {k:,} segments are only a division of the rows"
     kind = "round groups" if structure == "round" else "groups of neighbouring rows, of any shape"

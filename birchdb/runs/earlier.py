@@ -14,9 +14,13 @@ from birchdb.summaries.leaves import Leaves
 
 
 def earlier_of(before: Predecessor, leaves: Leaves, method: str) -> Earlier | None:
-    """None unless that run was made by the same method."""
+    """None unless that run was made by the same method, or by the k-means that auto follows."""
     run, model = before.run, before.model
-    if not (run and run.method == method and isinstance(model, NearestPrototype)):
+    if not (
+        run
+        and (run.method, method) in {(method, method), ("kmeans", "auto")}
+        and isinstance(model, NearestPrototype)
+    ):
         return None
     assert isinstance(leaves, CFLeaves)
     then = replace(leaves.encoding, states=run.encoding)

@@ -119,7 +119,7 @@ def test_customers_keep_their_ids_and_a_new_group_is_born(db, tmp_path, shared_d
     def night(rows, k):
         rows.to_csv(tmp_path / "night.csv", index=False)
         tree.ingest(tmp_path / "night.csv", key=key, mode="snapshot")
-        tree.cluster(k=k)
+        tree.cluster(k=k, method="kmeans")
         return tree.predict(features)
 
     nights = [night(table[random.random(len(table)) > 0.02], 8) for _ in range(4)]

@@ -71,6 +71,17 @@ def test_segments_stay_beside_a_group_that_arrives(tree):
     assert np.mean(tree.predict(old) != before) < 0.02
 
 
+def test_segments_of_a_given_number_are_carried_on(tree):
+    old = around((0, 0, 0), count=600)
+    tree.insert(old)
+    tree.cluster(k=7)
+    before = tree.predict(old)
+    tree.insert(around((12, 12, 12), count=100, seed=1))
+    run = tree.cluster(k="auto")
+    assert (run.method, run.k, events(run)) == ("auto", 8, ["born"])
+    assert np.mean(tree.predict(old) != before) < 0.05
+
+
 def test_a_tree_that_starts_small_ends_with_the_true_groups(tree):
     rows, truth = shape("frame", 1500, seed=1)
     for batch in np.split(rows, [12, 60, 300]):

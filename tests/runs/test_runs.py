@@ -108,7 +108,7 @@ def test_ids_survive_when_every_keyed_row_is_replaced(db):
 def test_the_first_k_is_kept_and_a_range_stores_its_scores(db, cli, database_url):
     tree = db.create_tree("t")
     tree.insert(blobs(600)[0])
-    assert tree.cluster().k == 10
+    assert tree.cluster(method="kmeans").k == 10
     tree.insert(blobs(600)[0] + 300)
     assert tree.cluster().k == 10
     run = json.loads(cli("cluster", database_url, "t", "-k", "2..5", "--json").out)

@@ -30,15 +30,19 @@ def carried_on(
     request: Request,
     fresh: Answer,
     kept: steady.Kept,
-    was: Structure,
+    was: Structure | None,
     centers: Floats,
 ) -> Answer:
-    """`centers` are the last run's prototypes."""
+    """`centers` are the last run's prototypes. It found no structure if it was given its k."""
     if fresh.structure == "segments":
         groups, sure = Groups.of(survey, fresh.labels * 0), np.zeros(1, bool)
     else:
         groups = Groups.of(survey, fresh.labels)
         sure = _are_sure(survey, fresh, groups)
+    if was is None:
+        if (~steady.arrivals(survey, kept, groups.labels)).sum() > 1:
+            return fresh
+        was = "segments"
     labels = steady.with_births(survey, kept, groups.labels, sure & (was != "segments"))
     if was == "segments":
         answer = _segments_again(survey, request, fresh, groups, sure, kept, labels, centers)
@@ -105,9 +109,10 @@ def _segments_again(
     entries, wanted = survey.entries, segment_count(survey.entries, request)
     home = hosts(kept.labels, groups.labels, survey.shares)[0]
     hosted = np.bincount(home, minlength=groups.k)
-    if hosted.max() < wanted and (fresh.structure == "segments" or sure.mean() >= 0.5):
+    is_bulk = hosted.max() >= wanted and (hosted > 1).sum() == 1
+    if not is_bulk and (fresh.structure == "segments" or sure.mean() >= 0.5):
         return fresh
-    if hosted.max() >= wanted:
+    if is_bulk:
         labels = steady.with_births(survey, kept, groups.labels, sure)
     owner = nearest(entries.mean, centers)[0]
     held = hosts(labels, owner, survey.shares)[0]

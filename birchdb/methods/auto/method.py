@@ -27,7 +27,7 @@ def cluster(entries: Entries, request: Request) -> Clustering:
         return replace(whole, finding=Finding("segments", 0.0))
     shift = middle_of(entries)
     answer = fresh = choose(survey, request)
-    if (earlier := request.earlier) and earlier.structure:
+    if earlier := request.earlier:
         kept = Kept.of(survey, earlier, place)
         answer = carried_on(
             survey, request, fresh, kept, earlier.structure, earlier.prototypes - shift
@@ -38,7 +38,9 @@ def cluster(entries: Entries, request: Request) -> Clustering:
         clustering = by_entries(entries, survey, place, answer.labels)
     else:
         clustering = _by_centers(entries, survey, place, answer, shift)
-    finding = Finding(answer.structure, _clarity(survey, answer))
+    finding = Finding(
+        answer.structure, _clarity(survey, fresh if answer.structure == "segments" else answer)
+    )
     low, high = request.bounds
     scores = {answer.k: finding.clarity}
     if fresh.k_scores and fresh.k == answer.k:
