@@ -46,12 +46,12 @@ def _addresses(access: Access, source: str) -> list[Address]:
         *(place.address for place in sorted(places, key=lambda place: -place.n_rows)),
         stored["address"] if stored.get("name") == name else None,
         *(each.address for each in reversed(access.labels.generations.of([source]))),
-        _address_in(name),
+        address_in(name),
     ]
     return [address for address in found if address]
 
 
-def _address_in(name: str) -> Address | None:
+def address_in(name: str) -> Address | None:
     """Format 0001 kept only the name."""
     if name.startswith("table "):
         table, _, database = name.removeprefix("table ").partition(" in ")

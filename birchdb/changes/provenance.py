@@ -130,16 +130,6 @@ class Provenance:
         )
 
 
-def table_address(label: str) -> dict[str, Any] | None:
-    """What finds a table again. A query's label does not hold its text."""
-    match = _TABLE_LABEL.fullmatch(label)
-    if not (match and label.startswith("table ")):
-        return None
-    return {"table": match[1].removeprefix("table ")} | (
-        {"source_db": match[2]} if match[2] else {}
-    )
-
-
 def _counted(access: Access) -> list[Mark]:
     every = marks.all_marks(access.tx, access.tree_id)
     return [mark for mark in every if mark.source != KEYED_ROWS and mark.rows_done]

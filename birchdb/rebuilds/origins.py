@@ -5,8 +5,8 @@ from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from birchdb.changes.again import address_in
 from birchdb.changes.inputs import Input, file_input, resolved, with_stored
-from birchdb.changes.provenance import table_address
 from birchdb.changes.tracked import tracking
 from birchdb.errors import NotFoundError, SourceError
 from birchdb.handle.open_tree import OpenTree
@@ -66,8 +66,8 @@ class Origins:
             places = sorted(records.places(), key=lambda place: (place.number or 0, place.path))
             counted = marks.all_marks(access.tx, access.tree_id)
         names = [mark.path or mark.source for mark in counted if mark.source != marks.KEYED_ROWS]
-        return {name: _address_of(name) for name in names} | {
-            place.path: place.address or _address_of(place.path)
+        return {name: address_in(name) for name in names} | {
+            place.path: place.address or address_in(place.path)
             for place in places
             if place.number is None or place.number in held
         }
@@ -105,7 +105,3 @@ class Origins:
         if found.files:
             return replace(found, files=list(map(self._still, found.files)))
         return _StillInput(**vars(found)) if found.path else found
-
-
-def _address_of(name: str) -> dict[str, Any] | None:
-    return {"path": name} if os.path.isabs(name) else table_address(name)

@@ -2,11 +2,13 @@
 
 import logging
 from collections.abc import Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 from typing import Any
 
+from birchdb.changes.again import is_counted, tracking_again
 from birchdb.changes.tracked import Tracked
+from birchdb.errors import SourceError
 from birchdb.handle.job import Job
 from birchdb.handle.open_tree import OpenTree
 from birchdb.handle.tree_options import kind_of
@@ -57,14 +59,12 @@ def rebuild(tree: OpenTree, source: Any, options: dict[str, Any], sources_only: 
                     labels = _label(new, draft, read, asked.options.get("passes", 0))
                 else:
                     publish(new, draft)
+        _label_others(tree, new, {each.source for each in labelled}, read)
         with new.reading() as built, tree.writing() as writer:
             switch(writer, built, clocks, keeps_merges=not sources_only)
             tree.discard_cache()
             job.count(writer, added=ingested.added, skipped=ingested.skipped)
-            size, now = writer.size(), {each.source for each in writer.labels.generations.visible()}
-        now |= {KEYED_ROWS, *(file.name for each in read for file in each.files)}
-        if lost := sorted({each.source for each in labelled} - now):
-            _log.info(f"no labels go by {listing(lost, 3)} any more; `birchdb label` gives them")
+            size = writer.size()
         run = replace(latest(tree), labelled=labels) if tree.record.run_id else None
         return Rebuilt(size.n, size.n_entries, ingested, run)
 
@@ -126,3 +126,17 @@ def _label(new: OpenTree, draft: Draft | None, read: Sequence[Origin], passes: i
     counts = ("labelled", "skipped", "outliers")
     totals: dict[str, Any] = {name: sum(getattr(each, name) for each in reports) for name in counts}
     return replace(reports[0], **totals)
+
+
+def _label_others(tree: OpenTree, new: OpenTree, labelled: set[str], read: list[Origin]) -> None:
+    """The sources that were labelled, and never ingested."""
+    others = labelled - {KEYED_ROWS, *(file.name for each in read for file in each.files)}
+    with tree.reading() as access:
+        others = {name for name in others if not is_counted(access, name)}
+    for name in sorted(others):
+        with suppress(SourceError), tracking_again(tree, name) as rows:
+            if rows:
+                publish(new, None, Tracked(new, rows.cleanup, rows.found))
+                others.remove(name)
+    if others:
+        _log.warning(f"{listing(sorted(others), 3)} cannot be labelled again, so has no labels")

@@ -216,6 +216,38 @@ def test_a_query_is_read_again_and_its_clusters_are_chosen_again(db, database_ur
     assert labels(database_url) == before and is_at_rest(db.tree("t"))
 
 
+def test_a_source_that_was_only_labelled_is_labelled_again(sqlite, tmp_path, caplog):
+    sqlite.run("t", save(tmp_path / "p.csv", people()), **AB)
+    tree = sqlite.tree("t")
+    tree.label(save(tmp_path / "kept.csv", people(20, 1, 301)))
+    tree.label(save(tmp_path / "narrow.csv", people(5, 2, 401).drop(columns="c")))
+    assert tree.rebuild(columns=[*"abc"]).n == 300
+    assert len(labels(str(tmp_path / "only.db"))) == 320 and "cannot be labelled" in caplog.text
+
+
+@pytest.mark.parametrize("key", [["id"], None])
+def test_feature_options_change_one_at_a_time(db, database_url, tmp_path, key):
+    rows = people().assign(kind=lambda rows: np.where(rows.a > 10, "wide", "slim"))
+    db.run("t", path := save(tmp_path / "p.csv", rows), key=key, k=3)
+    tree, before = db.tree("t"), labels(database_url)
+    tree.rebuild(mixed=True, profile=["c"])
+    if key:
+        path.unlink()
+    tree.rebuild(feature_weights={"a": 2})
+    tree.rebuild(max_entries=40)
+    features = {each.columns[0]: each.weight for each in tree._tree.record.shape.features}
+    assert features == {"a": 2, "b": 1, "c": 0, "kind": 1}
+    shares = "SELECT value, count(*) FROM t_categories WHERE share > 0.99 GROUP BY 1 ORDER BY 1"
+    assert query(database_url, shares) == [("slim", 2), ("wide", 1)]
+    history = "SELECT run_id, count(c_mean), count(kind_mode) FROM t_history GROUP BY 1 ORDER BY 1"
+    assert query(database_url, history) == [(1, 3, 0), (2, 3, 3), (3, 3, 3), (4, 3, 3)]
+    tree.rebuild(columns=["b", "c"], scale="none")
+    assert labels(database_url) == before
+    means = query(database_url, "SELECT c_mean FROM t_history ORDER BY run_id, cluster_id")
+    np.testing.assert_allclose(means, means[:3] * 5)
+    holds(tree, rows)
+
+
 def test_a_pruned_table_is_refused(sqlite, tmp_path):
     fill(url := str(tmp_path / "only.db"), people())
     sqlite.run("t", table="p", cursor="id", **AB)
