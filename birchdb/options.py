@@ -304,9 +304,11 @@ class CutOptions(Options):
 
 @dataclass(frozen=True)
 class ClusterOptions(CutOptions):
-    method: Any = _option(_method, "METHOD", "kmeans (default), ward, chameleon, rock and others.")
+    method: Any = _option(
+        _method, "METHOD", "auto (default), kmeans (default with a k), graph, ward and others."
+    )
     seed: int | None = _option(_whole(0), "N", "The random seed (default 0).")
-    fresh: bool | None = _flag("Do not start from the last run's centres.")
+    fresh: bool | None = _flag("Do not start from the last run's clusters.")
     min_size: float | None = _option(
         _number(), "N", "The lightest cluster, in rows, or below 1 as a share; 0 is the default."
     )
