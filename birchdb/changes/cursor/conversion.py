@@ -48,7 +48,7 @@ def convert(load: Load, cleanup: ExitStack) -> None:
         writer.amend(source=stored, aged_at=None)
         with writer.summary() as summary:
             if is_numeric:
-                summary.drop_lighter_than(math.inf)
+                summary.tree.drop_lighter_than(math.inf)
             else:
                 summary.draw_again(iter(()))
         batches = by_key_range(rows, None, default_batch_size(rows.layout))
