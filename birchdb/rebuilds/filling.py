@@ -140,6 +140,13 @@ def from_sources(
     return new, replace(report, source=report.source + more)
 
 
+def keep_mixed(new: OpenTree, wish: Wish) -> None:
+    """The columns that it chose were passed on by name, but a script may go on repeating it."""
+    if wish.record.options.get("mixed") and not wish.changes_kind:
+        with new.writing() as writer:
+            writer.amend(options={"mixed": True, **writer.record.options})
+
+
 def _means(record: TreeRecord, layout: Layout) -> list[float] | None:
     """What fills missing values, for the columns that are left."""
     means = record.source.get("means")

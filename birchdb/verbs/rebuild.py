@@ -14,7 +14,7 @@ from birchdb.handle.open_tree import OpenTree
 from birchdb.handle.tree_options import kind_of
 from birchdb.labels.renew import publish
 from birchdb.options import RUN_OPTIONS, ClusterOptions, ReadingOptions, split_options
-from birchdb.rebuilds.filling import from_sources, from_stored_rows, plan_on_stored_rows
+from birchdb.rebuilds.filling import from_sources, from_stored_rows, keep_mixed, plan_on_stored_rows
 from birchdb.rebuilds.heirs import with_old_ids
 from birchdb.rebuilds.origins import Origin, Origins
 from birchdb.rebuilds.proof import Proof
@@ -50,6 +50,7 @@ def rebuild(tree: OpenTree, source: Any, options: dict[str, Any], sources_only: 
             is_given = source is not None or reading.table or reading.query is not None
             given = origins.given(source, reading, workers) if is_given else []
             new, ingested, read = _fill(origins, wish, given, reading, scratch, sources_only)
+            keep_mixed(new, wish)
             set_forward(new, clocks)
             labels = None
             if clocks.run_id or clustering.given():

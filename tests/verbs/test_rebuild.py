@@ -235,6 +235,7 @@ def test_feature_options_change_one_at_a_time(db, database_url, tmp_path, key):
         path.unlink()
     tree.rebuild(feature_weights={"a": 2})
     tree.rebuild(max_entries=40)
+    assert not tree.ingest(rows if key else path, mixed=True, profile=["c"]).added
     features = {each.columns[0]: each.weight for each in tree._tree.record.shape.features}
     assert features == {"a": 2, "b": 1, "c": 0, "kind": 1}
     shares = "SELECT value, count(*) FROM t_categories WHERE share > 0.99 GROUP BY 1 ORDER BY 1"
