@@ -12,6 +12,7 @@ from sqlalchemy import Engine
 
 from birchdb.api.database import Database, connect
 from birchdb.arrays import Flags, Floats, Ints
+from birchdb.cf.cells import MEAN
 from birchdb.cf.features import Features
 from birchdb.errors import ConflictError, InvalidValueError
 from birchdb.estimator.nodes import Node, linked_nodes
@@ -145,7 +146,11 @@ class Stored:
         with self.tree._tree.reading() as access:
             access.require_rows()
             tx, tree_id = access.tx, access.tree_id
-            owners, _, cells = excerpts.page_entries(tx, tree_id, access.record.shape.width)
+            width, own = access.encoding.width, access.record.shape.width
+            owners, _, cells = excerpts.page_entries(tx, tree_id, width)
+            cells = cells[
+                :, np.r_[: MEAN + own, MEAN + width : MEAN + width + own]
+            ]  # No logarithms.
             leaves = page_rows.fetch_nodes(tx, tree_id, "level = 0")[:, [NODE, PREV, NEXT]]
             root_id = read_head(tx, tree_id).root_id or 0
         node_ids, starts = np.unique(owners, return_index=True)

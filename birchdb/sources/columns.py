@@ -48,12 +48,6 @@ def choose_columns(
     if include:
         by_name = {column.name: column for column in columns}
         used = [by_name[name] for name in finder.find_all(include) if name not in excluded]
-        for column in used:
-            if column.kind == "text" and not categorical:
-                raise SourceError(
-                    f"column {column.name!r} holds text, not numbers; "
-                    "leave it out, or cluster categories with --categorical"
-                )
         reasons = {column.name: reasons.get(column.name, "not chosen") for column in columns}
     else:
         for column in columns:
@@ -98,7 +92,9 @@ def _check_choice(used: list[Column], skipped: dict[str, str], categorical: bool
         if set(groups) <= {"no values"}:
             raise SourceError("the source has no rows with values")
         found = "; ".join(f"{reason}: {listing(names)}" for reason, names in groups.items())
-        kind, other_way = ("usable", "") if categorical else ("numeric", ", or use --categorical")
+        kind, other_way = (
+            ("usable", "") if categorical else ("numeric", ", or use --mixed or --categorical")
+        )
         raise SourceError(
             f"the source has no {kind} column to cluster ({found}); "
             f"name the features with --columns{other_way}"

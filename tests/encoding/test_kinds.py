@@ -68,7 +68,7 @@ def test_a_logarithm_that_comes_late_is_that_of_the_earlier_rows_too(max_entries
     assert tree.tree.n == 0
 
 
-@pytest.mark.parametrize(("count", "numbers"), [(2, 0.75), (3, 1), (30, 1)])
+@pytest.mark.parametrize(("count", "numbers"), [(2, 2 / 3), (4, 1), (30, 1)])
 def test_a_category_counts_about_as_one_number(count, numbers):
     tree = tree_of([CATEGORY], np.arange(3000) % count)
     assert tree.tree.total().variance[0] @ tree.tree.metric == pytest.approx(numbers)

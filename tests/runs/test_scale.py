@@ -53,3 +53,12 @@ def test_distances_hold_from_night_to_night_on_steady_data(db):
         assert {link["event"] for link in run.lineage} == {"continued"}
     with db.tree("t")._tree.reading() as access:
         assert access.published_run().factors == factors
+
+
+def test_birch1_from_its_first_hundred_rows(db, shared_data, tmp_path):
+    rows = pd.read_csv(shared_data / "benchmarks" / "birch1.csv.gz")
+    truth, path = rows.pop("label"), tmp_path / "rows.csv"
+    for count, k in ((100, 3), (len(rows), 100)):
+        rows[:count].to_csv(path, index=False)
+        db.run("t", path, k=k)
+    assert agreement(db, rows, truth) > 0.97

@@ -61,7 +61,6 @@ def test_identifier_names():
     [
         (COLUMNS, {"include": ["wieght"]}, "did you mean 'weight'"),
         (COLUMNS, {"exclude": ["zzz"]}, "no column 'zzz'; it has 'code'"),
-        (COLUMNS, {"include": ["town"]}, "holds text"),
         (COLUMNS, {"include": ["age", "Age"]}, "twice"),
         (COLUMNS[:3], {}, "no numeric column.*identifier: 'order_id'"),
         ([Column("v", "vector", MAX_FEATURES + 1)], {}, "past the limit"),
