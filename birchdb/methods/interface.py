@@ -52,6 +52,11 @@ class Earlier(NamedTuple):
     held: Floats  # How much of each entry's weight was in its clusters.
     prototypes: Floats
     structure: Structure | None
+    scores: Floats | None = None  # A mixture's, for each entry and component.
+
+    def of(self, entries: Flags) -> Earlier:
+        scores = None if self.scores is None else self.scores[entries]
+        return self._replace(labels=self.labels[entries], held=self.held[entries], scores=scores)
 
 
 @dataclass(frozen=True)

@@ -121,3 +121,15 @@ def test_no_component_sits_on_one_value_of_a_count():
         [random.normal(size=(1500, 2)) + 4 * truth[:, None], random.random(1500) < 0.2]
     )
     assert adjusted_rand_score(truth, run("gmm", points(rows), k=2).labels) > 0.95
+
+
+@pytest.mark.parametrize("k", [5, None])
+def test_rows_keep_their_components_on_steady_data(db, k):
+    rows = np.random.default_rng(0).lognormal(0, 0.7, (12_000, 3))
+    tree = db.create_tree("t", max_entries=1000)
+    tree.insert(rows[:11_000])
+    tree.cluster(k, "gmm")
+    before = tree.predict(rows)
+    tree.insert(rows[11_000:])
+    tree.cluster()
+    assert (tree.predict(rows) != before).mean() < 0.02

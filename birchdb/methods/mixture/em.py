@@ -118,16 +118,20 @@ def _slanted(within: Floats, between: Floats) -> Floats:
 
 
 def expected(sample: Sample, components: Components) -> Fit:
-    scores = components.model.squared_distances(sample.mean)
-    scores += spreads(sample, components)
-    scores *= -0.5
-    scores += components.model.biases[:, None]
+    scores = components.model.scores(sample.mean)
+    scores -= spreads(sample, components) / 2
+    likelihoods = normalise(scores)
+    return Fit(components, float((sample.shares * likelihoods).sum()), scores)
+
+
+def normalise(scores: Floats) -> Floats:
+    """Turn each entry's scores into its parts in the components, and give its log-likelihood."""
     top = scores.max(axis=0)
     scores -= top
     np.exp(scores.clip(-100, out=scores), out=scores)
     totals = scores.sum(axis=0)
     scores /= totals
-    return Fit(components, float((sample.shares * (top + np.log(totals))).sum()), scores)
+    return top + np.log(totals)
 
 
 def spreads(sample: Sample, components: Components) -> Floats:

@@ -16,7 +16,8 @@ from birchdb.methods.kmeans.search import start
 from birchdb.methods.mixture import em
 from birchdb.methods.mixture.em import Components, Fit, Sample
 from birchdb.methods.models.mixture import Mixture
-from birchdb.methods.shared.choose_k import count_distinct
+from birchdb.methods.shared.choose_k import count_distinct, require_distinct
+from birchdb.methods.shared.outliers import trim
 from birchdb.methods.shared.row_limits import fences
 from birchdb.methods.shared.sizes import row_weight
 
@@ -24,7 +25,7 @@ _MOST_FULL_VALUES = 2**25  # In all the covariances: 270 MB for each copy.
 _MOST_CELLS = 2**25  # Components times entries.
 _MOST_MERGING = 2**28  # Multiplications to price every pair of components.
 _ROUGH, _FINE = 3e-3, 1e-4  # Gains in the mean log-likelihood that end the iteration.
-_CLEAR_GAIN = 0.02  # What a fresh solution must gain to replace the last run's.
+_CLEAR_GAIN = 0.04  # What a fresh solution must gain to replace the last run's.
 _FLOOR = 1e-5  # Of a column's variance within clusters.
 _FLOOR_OF_REPEATS = 0.25  # Or a component would gain without end by sitting on one value.
 _CERTAIN = 0.999
@@ -33,17 +34,27 @@ _PATIENCE = 4
 
 
 def cluster(entries: Entries, request: Request) -> Clustering:
-    rough = kmeans.cluster(entries, request)
-    assert isinstance(rough.model, Prototypes)
-    kept = ~rough.is_outlier
-    earlier = request.earlier.labels[kept] if request.earlier else None
-    search = _Search(entries[kept], rough.labels[kept], rough.model.prototypes, earlier, request)
+    is_outlier, labels, centers = _by_kmeans(entries, request)
+    request = replace(request, earlier=request.earlier and request.earlier.of(~is_outlier))
+    search = _Search(entries[~is_outlier], labels, centers, request)
     found = [search.best(is_full) for is_full in search.forms()]
     fit, scores = max(found, key=lambda each: search.score(each[0]))
     if len(found) > 1:
         form = "full" if fit.components.is_full else "diagonal"
         logging.getLogger("birchdb").info(f"gmm chose {form} covariances")
-    return replace(search.clustering(fit, entries, rough.is_outlier), k_scores=scores)
+    return replace(search.clustering(fit, entries, is_outlier), k_scores=scores)
+
+
+def _by_kmeans(entries: Entries, request: Request) -> tuple[Flags, Ints, Floats]:
+    """The outliers, and the labels and centres of the rest. For a given k, rough ones will do."""
+    if request.k is not None:
+        require_distinct(entries, request.k)
+        random = np.random.default_rng(request.seed)
+        is_outlier, rough = trim(entries, request.k, random, request.options.get("min_size"))
+        return is_outlier, rough.labels, rough.centers
+    found = kmeans.cluster(entries, request)
+    assert isinstance(found.model, Prototypes)
+    return found.is_outlier, found.labels[~found.is_outlier], found.model.prototypes
 
 
 class _Search:
@@ -54,10 +65,9 @@ class _Search:
         entries: Entries,
         labels: Ints,
         centers: Floats,
-        earlier: Ints | None,
         request: Request,
     ) -> None:
-        self.entries, self.labels, self.earlier, self.request = entries, labels, earlier, request
+        self.entries, self.labels, self.request = entries, labels, request
         self.k = len(centers)
         if self.k * len(entries) > _MOST_CELLS:
             raise InvalidValueError(
@@ -116,9 +126,9 @@ class _Search:
         best = {k: max(each, key=self.score) for k, each in sorted(fits.items())}
         scores = {k: self.score(fit) for k, fit in best.items()}
         fit = best[max(scores, key=scores.__getitem__)]
+        fit = em.settled(self.sample, fit.components, 200, _FINE)
         if (held := self._resumed(is_full)) and self.score(held) > self.score(fit) - _CLEAR_GAIN:
             fit = held
-        fit = em.settled(self.sample, fit.components, 200, _FINE)
         if self.request.k is not None:
             return fit, {}
         scores[fit.components.k] = max(*scores.values(), self.score(fit)) + 1e-9
@@ -133,10 +143,18 @@ class _Search:
         return em.settled(self.sample, em.of_labels(self.sample, labels, is_full), 30, _ROUGH)
 
     def _resumed(self, is_full: bool) -> Fit | None:
-        (low, high), labels = self._range(), self.earlier
-        if labels is None or not low <= len(np.unique(labels)) <= high:
+        """The last run's mixture, moved only as far as clearly pays, so that rows stay put."""
+        (low, high), earlier = self._range(), self.request.earlier
+        if not earlier or earlier.scores is None:
             return None
-        return em.settled(self.sample, em.of_labels(self.sample, labels, is_full), 200, _FINE)
+        belonging = earlier.scores.T[np.unique(earlier.scores.argmax(axis=1))]
+        if not low <= len(belonging) <= high:
+            return None
+        em.normalise(belonging)
+        fit = em.expected(self.sample, em.maximised(self.sample, belonging, is_full))
+        moved = em.settled(self.sample, fit.components, 30, _ROUGH)
+        fit = moved if moved.likelihood > fit.likelihood + _CLEAR_GAIN else fit
+        return fit if _is_used(fit) else None
 
     def _descent(self, is_full: bool) -> list[Fit]:
         """Fits within the range, on the way down from too many components."""

@@ -13,14 +13,14 @@ import numpy as np
 
 from birchdb.arrays import Floats, Ints
 from birchdb.compiled.jit import kernel
-from birchdb.compiled.lanes import DOUBLES, add_product, doubles_of, load, row_at, store
+from birchdb.compiled.lanes import DOUBLES, add_product, doubles_of, if_less, load, row_at, store
 from birchdb.compiled.threads import map_ranges
 from birchdb.methods.models.interface import Fitting, Labels, ModelRows
 from birchdb.methods.shared.nearest import Points, kernel_input
 
 _TILE = 4 * DOUBLES  # Rows that are measured together.
 _CHUNK_PRODUCTS = 2**23
-_NEGLIGIBLE = 37.0  # A score this far behind adds nothing to a sum of doubles.
+_NEGLIGIBLE = 23.0  # A score this far behind changes a probability by 1e-10.
 _NO_TABLE = np.empty((0, 0))
 
 
@@ -50,10 +50,12 @@ class Mixture:
         ids = np.append(self.cluster_ids, -1)[index]
         return Labels(ids, distances, distances > self.limits[index], probabilities)
 
-    def squared_distances(self, points: Points) -> Floats:
-        """To every component, a row for each."""
+    def scores(self, points: Points) -> Floats:
+        """A row for each component."""
         table = np.empty((len(self.means), len(points)))
         self._measure(points, table)
+        table *= -0.5
+        table += self.biases[:, None]
         return table
 
     def _measure(self, points: Points, table: Floats) -> tuple[Ints, Floats, Floats]:
@@ -64,7 +66,8 @@ class Mixture:
         model = origin, factors, biases, means, whitenings
 
         def work(start: int, stop: int) -> None:
-            scratch = np.zeros((width, _TILE)), np.empty((width, _TILE)), np.empty((k, _TILE))
+            tile, offsets, squared, leaders = (np.zeros((n, _TILE)) for n in (width, width, k, 2))
+            scratch = tile, offsets, squared, leaders
             _measure(kernel_input(points[start:stop]), *model, *scratch, start, table, *found)
 
         map_ranges(
@@ -103,6 +106,7 @@ def _measure(
     tile: Floats,
     offsets: Floats,
     squared: Floats,
+    leaders: Floats,
     start: int,
     table: Floats,
     index: Ints,
@@ -141,16 +145,23 @@ def _measure(
             store(line, 3 * DOUBLES, _TILE, s)
             for i in range(size if len(table) else 0):
                 row_at(table, component)[start + first + i] = line[i]
+        for lane in range(0, 0 if len(table) else size, DOUBLES):
+            best, top, second = doubles_of(-1), doubles_of(-math.inf), doubles_of(-math.inf)
+            for component in range(k):
+                score = load(row_at(squared, component), lane, _TILE) * -0.5 + biases[component]
+                loser = if_less(top, score, top, score)
+                second = if_less(second, loser, loser, second)
+                best = if_less(top, score, doubles_of(component), best)
+                top = if_less(top, score, score, top)
+            store(row_at(leaders, 0), lane, _TILE, best)
+            store(row_at(leaders, 1), lane, _TILE, top - second)
         for i in range(0 if len(table) else size):
-            best, top, total = -1, -math.inf, 0.0
-            for component in range(k):
-                score = row_at(biases, component)[0] - row_at(squared, component)[i] / 2
-                best, top = (component, score) if score > top else (best, top)
-            for component in range(k):
-                behind = top - (row_at(biases, component)[0] - row_at(squared, component)[i] / 2)
-                if behind < _NEGLIGIBLE:
-                    total += math.exp(-behind) if behind else 1.0
-            row = start + first + i
-            index[row] = best
-            distances[row] = math.sqrt(squared[best, i]) if best >= 0 else math.nan
-            probabilities[row] = 1 / total if best >= 0 else math.nan
+            row, winner, total = start + first + i, int(row_at(leaders, 0)[i]), 1.0
+            own = row_at(squared, winner)[i] if winner >= 0 else math.nan
+            for component in range(k if row_at(leaders, 1)[i] < _NEGLIGIBLE else 0):
+                bias = row_at(biases, winner)[0] - row_at(biases, component)[0]
+                behind = bias + (row_at(squared, component)[i] - own) / 2
+                if behind < _NEGLIGIBLE and component != winner:
+                    total += math.exp(-behind)
+            row_at(index, row)[0], row_at(distances, row)[0] = winner, math.sqrt(own)
+            row_at(probabilities, row)[0] = 1 / total if winner >= 0 else math.nan

@@ -64,9 +64,7 @@ def cluster(
     def solve(aside: Flags, request: Request) -> Clustering:
         if not aside.any():
             return run(entries, request)
-        if earlier := request.earlier:
-            earlier = earlier._replace(labels=earlier.labels[~aside], held=earlier.held[~aside])
-            request = replace(request, earlier=earlier)
+        request = replace(request, earlier=request.earlier and request.earlier.of(~aside))
         found, width = run(entries[~aside], request), entries.mean.shape[1]
         ids = np.arange(found.labels.max() + 1)
         model = found.model.as_model(ids, np.zeros(width), np.ones(width))
