@@ -45,7 +45,7 @@ def _causes(encoding: Encoding) -> list[_Cause]:
 
 
 def _number(name: str, place: int) -> Callable[[Floats, bool], str]:
-    return lambda row, is_above: f"{name} = {row[place]:.7g} ({'high' if is_above else 'low'})"
+    return lambda row, is_above: f"{name} = {row[place]:.10g} ({'high' if is_above else 'low'})"
 
 
 def _phrase_of(kind: Kind) -> Callable[[Floats, bool], str]:
@@ -56,5 +56,5 @@ def _phrase_of(kind: Kind) -> Callable[[Floats, bool], str]:
     if kind.feature.kind == "time":
         return lambda row, late: f"{name} = {moment(row[place])} ({'late' if late else 'early'})"
     if kind.feature.kind == "place":
-        return lambda row, _: f"{name} = {', '.join(f'{row[at]:.7g}' for at in kind.places)}"
+        return lambda row, _: f"{name} = {', '.join(f'{row[at]:.10g}' for at in kind.places)}"
     return _number(kind.names[0], place) if len(kind.places) == 1 else lambda *_: name

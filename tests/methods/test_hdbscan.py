@@ -1,4 +1,5 @@
 import numpy as np
+import polars as pl
 import pytest
 from scipy.spatial.distance import cdist
 from sklearn.cluster import DBSCAN, HDBSCAN
@@ -142,3 +143,19 @@ def test_chance_bumps_among_merged_entries_are_no_clusters(width):
     clustering = run("hdbscan", Entries(cfs.n, cfs.mean, cfs.ssd.sum(axis=1)))
     assert not clustering.labels.any()
     assert cfs.n[clustering.is_outlier].sum() < 0.05 * 50_000
+
+
+def test_on_places_a_distance_is_in_metres_even_across_the_date_line(db):
+    random, metre = np.random.default_rng(0), 1 / 111_195
+    towns = np.array([(0, 180), (1500 * metre, 180), (70, 10)])
+    truth = np.arange(600) % 3
+    spots = towns[truth] + random.normal(0, 50 * metre, (600, 2))
+    spots = np.vstack([spots, [(0, 179.9), (-40, 60)]])
+    places = pl.DataFrame({"lat": spots[:, 0], "lon": (spots[:, 1] + 180) % 360 - 180})
+    run = db.run("t", places, geo="lat,lon", method="hdbscan", distance_threshold=300)
+    (found,) = db.tree("t").predict_labels(places)
+    assert run.k == 3
+    assert adjusted_rand_score(truth, found["cluster_id"][:600]) == 1
+    assert np.flatnonzero(found["is_outlier"]).tolist() == [600, 601]
+    assert db.tree("t").cluster(distance_threshold=2000).k == 2
+    assert db.tree("t").outliers(places, top=1)["reason"].tolist() == ["lat, lon = -40, 60"]

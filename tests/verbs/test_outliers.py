@@ -122,3 +122,18 @@ def test_the_report_lists_the_oddest_rows_with_their_keys(db, tmp_path):
     page = db.tree("keyless").report()
     assert page.index("Flagged rows") < page.index("Row 18<") < page.index("Row 301<")
     assert "private" not in page
+
+
+def test_reasons_give_categories_dates_and_long_tails_as_the_source_has_them(local):
+    random = np.random.default_rng(0)
+    days = np.datetime64("2024-01-01") + random.integers(60, size=2000)
+    plans, spend = np.array(["free", "paid"] * 1000), random.lognormal(3, 1.2, 2000)
+    plans[5], days[6], spend[7] = "gold", np.datetime64("2019-03-04"), 5e7
+    frame = pl.DataFrame({"plan": plans, "joined": days, "spend": spend})
+    local.run("t", frame, columns="plan,joined,spend", k=2)
+    found = local.tree("t").outliers(frame, top=0)
+    reasons = dict(zip(found["row_number"].tolist(), found["reason"], strict=True))
+    assert found["row_number"][:2].tolist() == [7, 8]
+    assert reasons[6].startswith("plan = gold")
+    assert reasons[7] == "joined = 2019-03-04 00:00:00 (early)"
+    assert reasons[8] == "spend = 50000000 (high)"

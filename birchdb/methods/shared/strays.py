@@ -28,6 +28,7 @@ _MOST_ASIDE = 0.15  # Of the weight. More than this is data, however it lies.
 _FAR, _VERY_FAR = 1.5, 5  # In fences of the nearest real cluster.
 _TIGHT = 4  # Of its own radii.
 _REMOTE = 3
+_AROUND = 2
 _ELBOW = 3
 _ROUNDING = 1e-9
 
@@ -106,15 +107,18 @@ def _strays(entries: Entries, clustering: Clustering, request: Request) -> tuple
     sizes = _sizes(entries, clustering)
     k, kept = len(sizes), ~clustering.is_outlier
     few, light_limit = few_rows(entries, k), light_weight(entries, k, request.k is not None)
-    light = sizes <= light_limit
-    if not light.any():
+    light, is_small = sizes <= light_limit, sizes <= light_weight(entries, k, is_fixed=True)
+    if not is_small.any():
         return np.zeros(len(entries), bool), False
     inliers, labels = entries[kept], clustering.labels[kept]
     clusters = merge_entries(inliers, labels, k)
     radii = np.sqrt(clusters.ssd / clusters.n)
     limits = fences(inliers, inliers.mean - clusters.mean[labels], labels)
-    hosts, gaps = nearest(clusters.mean, clusters.mean[~light])
+    itself = np.where(light, -1, np.cumsum(~light) - 1)
+    hosts, gaps = nearest(clusters.mean, clusters.mean[~light], skip=itself)
     reach = limits[~light][hosts]
+    # Rows that lie far out on all sides of a real cluster have only that in common.
+    is_scatter = is_small & (radii > _FAR * reach) & (radii > _AROUND * gaps)
     # The end of a long tail is as wide as it is far.
     light &= (gaps > _VERY_FAR * reach) | ((gaps > _FAR * reach) & (gaps > _TIGHT * radii))
     # Where real clusters are slices of one cloud, far means outside that cloud.
@@ -129,7 +133,7 @@ def _strays(entries: Entries, clustering: Clustering, request: Request) -> tuple
         is_known = nearest(clusters.mean, warm)[1] < gaps / 4
         light &= ~is_known | (sizes <= few)
         must_go = must_go or len(np.unique(nearest(inliers.mean, warm)[0])) >= k
-    return light[clustering.labels] & kept, must_go
+    return (light | is_scatter)[clustering.labels] & kept, must_go or bool(is_scatter.any())
 
 
 def _had_spare_clusters(
