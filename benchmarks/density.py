@@ -59,9 +59,10 @@ def peers_of(method: str, rows: int) -> tuple[dict[str, Callable], dict[str, Cal
     return {"betula-cluster": betula, "betula-cluster, 2 shards": partial(betula, n_shards=2)}, slow
 
 
-def compare(method: str, rows: int, width: int, rounds: int) -> None:
+def compare(method: str, rows: int, width: int, rounds: int, with_slow: bool) -> None:
     points, truth = ellipses(rows, width)
     quick, slow = peers_of(method, rows)
+    slow = slow if with_slow else {}
     with NewTrees(None) as trees:
         ours = partial(labels_of, trees, method=method, **({"k": K} if method == "gmm" else {}))
         for warm_up in (ours, *slow.values()):
@@ -97,14 +98,17 @@ def penguins(file: str) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rows", type=int, default=1_000_000)
-    parser.add_argument("--widths", type=int, nargs="*", default=[2, 8])
+    parser.add_argument("--widths", type=int, nargs="*", default=[2, 16])
     parser.add_argument("--methods", nargs="+", default=["gmm", "hdbscan"])
     parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument(
+        "--quick", action="store_true", help="leave out the peers that take minutes"
+    )
     parser.add_argument("--penguins", help="the Palmer penguins, as CSV")
     asked = parser.parse_args()
     for method in asked.methods:
         for width in asked.widths:
-            compare(method, asked.rows, width, asked.rounds)
+            compare(method, asked.rows, width, asked.rounds, not asked.quick)
     if asked.penguins:
         penguins(asked.penguins)
 
