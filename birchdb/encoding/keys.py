@@ -9,6 +9,8 @@ import numpy as np
 
 from birchdb.errors import SourceError
 from birchdb.limits import MAX_KEY_BYTES
+from birchdb.sources.notation import WHOLE_NUMBERS, in_notation
+from birchdb.sources.raw import objects
 from birchdb.store.layout import Key
 
 
@@ -21,8 +23,13 @@ def typed_key(key: Key, values: Any, source: str, position: int) -> Any:
         found = "null" if values[row] is None else f"{values[row]!r}, but this tree's are numbers"
         raise SourceError(f"{source}, row {position + row + 1:,}: the key {key.name!r} is {found}")
     if values.dtype != object:
-        return values if key.is_integer else values.astype(str).astype(object)
+        if key.is_integer:
+            return values
+        values = values.astype(str).astype(object)
     texts = values.tolist()
+    if None not in texts:
+        texts = in_notation(texts, WHOLE_NUMBERS if key.is_integer else key.notation)
+        values = objects(texts)
     if None not in texts and not key.is_integer:
         longest = max(map(len, texts), default=0)
         if 4 * longest <= MAX_KEY_BYTES and "\0" not in "".join(texts):

@@ -10,7 +10,7 @@ from birchdb.handle.tree_options import contradiction, kind_of, require_agreemen
 from birchdb.limits import MAX_NARROW_FEATURES
 from birchdb.options import ColumnOptions, FeatureOptions, IngestOptions
 from birchdb.sources.columns import Choice, choose_columns, match_columns
-from birchdb.sources.interface import Selection, Source
+from birchdb.sources.interface import Column, Selection, Source
 from birchdb.store.catalog import TreeRecord
 from birchdb.store.layout import LABEL_FIELDS, Key, Layout, feature_names, sql_names
 from birchdb.store.source_tables import SourceTable
@@ -152,7 +152,9 @@ def _layout(
     has_fields = len(features) <= MAX_NARROW_FEATURES and kind != "baskets"
     fields = sql_names(features) if has_fields else []
     unnamed = 0 if source.is_named else len(source.names)
-    return Layout(kind, names, widths, unnamed, fields, keys, tracks_rows, weight)
+    layout = Layout(kind, names, widths, unnamed, fields, keys, tracks_rows, weight)
+    units = {column.name: column.unit for column in source.columns(names) if column.unit}
+    return replace(layout, units=units, is_canonical=kind != "numeric")
 
 
 def _keys(source: Source, table: SourceTable | None, selection: Selection) -> list[Key]:
@@ -161,10 +163,17 @@ def _keys(source: Source, table: SourceTable | None, selection: Selection) -> li
     if table:
         return [Key(n, f, table.is_integer(n), table.key_cast(n)) for n, f in named]
     first = next(source.batches(selection), None) if names else None
-    return [
-        Key(name, sql, first is not None and first.keys[position].dtype != object)
-        for position, (name, sql) in enumerate(named)
-    ]
+    if first is None:
+        return [Key(name, sql, False) for name, sql in named]
+    return [_file_key(*each, values) for each, values in zip(named, first.keys, strict=True)]
+
+
+def _file_key(name: str, sql: str, first: Any) -> Key:
+    from birchdb.sources.notation import notation_of
+
+    if first.dtype != object:
+        return Key(name, sql, True)
+    return Key(name, sql, False, notation=notation_of(list(filter(None, first.tolist()))))
 
 
 def select(
@@ -191,6 +200,8 @@ def select(
                     column.width,
                     layout.vector_widths.get(stored, 1),
                 )
+            if column.kind in ("integer", "number") and stored not in layout.columns_of("category"):
+                _require_unit(record, source, column, layout.units.get(stored, ""))
     else:
         columns = {column.name: column for column in source.columns()}
         names = [name for name in columns if name not in (*key_names, weight_name)]
@@ -211,7 +222,7 @@ def _selection(layout: Layout, names: list[str], keys: list[str], weight: str | 
     own = dict(zip(layout.columns, names, strict=False))
     categories, times = (tuple(own[n] for n in layout.columns_of(k)) for k in ("category", "time"))
     numbers = tuple(name for name in names if name not in categories)
-    selection = Selection(numbers, tuple(keys), weight, not layout.is_numeric)
+    selection = Selection(numbers, tuple(keys), weight, not layout.is_numeric, layout.is_canonical)
     places = [layout.places_of(each)[0] for each in layout.features if each.kind == "category"]
     return replace(selection, categories=categories, coded_at=tuple(places), times=times)
 
@@ -241,6 +252,15 @@ def is_bare_matrix(layout: Layout, data: Any) -> bool:
 
 def has_columns(source: Source, names: list[str]) -> bool:
     return _folded(names) <= _folded(source.names)
+
+
+def _require_unit(record: TreeRecord, source: Source, column: Column, unit: str) -> None:
+    """Bare numbers are taken to be in the tree's unit, but 3.5% is as often saved as 0.035."""
+    if column.unit != unit and ((column.unit and unit) or "%" in (column.unit, unit)):
+        raise SourceError(
+            f"{source.name} has {column.name!r} in {column.unit or 'plain numbers'}, and tree "
+            f"{record.name!r} has it in {unit or 'plain numbers'}; convert the column"
+        )
 
 
 def _require_width(record: TreeRecord, what: str, found: int, wanted: int) -> None:

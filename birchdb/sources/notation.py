@@ -7,6 +7,8 @@ shortest shape that holds its value, so that one value has one text in each nota
 import re
 from collections.abc import Sequence
 
+WHOLE_NUMBERS = ("0",)
+
 _WHOLE = re.compile(r"(0|-?[1-9][0-9]*)(\.0+)?")
 _TIME = re.compile(
     r"""(?P<day>\d{4}-\d\d-\d\d)
@@ -21,15 +23,14 @@ _STANDARD = ("0", "true", "0000-00-00")
 
 def notation_of(texts: list[str]) -> list[str]:
     """The notation that leaves all these texts as they are; empty if there is none."""
-    examples = dict(zip(_zeroed(texts), texts, strict=False))
-    shapes = {shape for text in examples.values() if (shape := _shape(text))}
+    shapes = {shape for text in texts if (shape := _shape(text))}
     notation = sorted(shapes, key=lambda shape: (len(shape), shape))
     return notation if in_notation(texts, notation) == texts else []
 
 
 def in_notation(texts: list[str], notation: Sequence[str]) -> list[str]:
     """Values of a kind for which the notation has no shape stay as they are."""
-    if not notation or (list(notation) == ["0"] and "." not in "".join(texts)):
+    if not notation or (tuple(notation) == WHOLE_NUMBERS and "." not in "".join(texts)):
         return texts
     if _TIME.fullmatch(notation[0]) and set(_zeroed(texts)) == {notation[0]}:
         return texts

@@ -27,7 +27,8 @@ def spelling(value: Any) -> str:
 
 def category(value: Any) -> str:
     """The same for 7, 7.0 and "7.0", for True and "TRUE", and for each ISO form of a time."""
-    return in_standard_notation(unicodedata.normalize("NFC", spelling(value).strip()))
+    text = spelling(value).replace("\0", "").strip()  # Fixed-width exports pad with NUL.
+    return in_standard_notation(unicodedata.normalize("NFC", text))
 
 
 def _spelling(value: Any) -> str:

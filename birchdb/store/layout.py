@@ -1,5 +1,6 @@
 """A tree's columns and keys, and their names in SQL. Settled by the first rows, then fixed."""
 
+import dataclasses
 import re
 import unicodedata
 from collections.abc import Iterable, Sequence
@@ -45,6 +46,8 @@ class Key:
     field: str
     is_integer: bool
     cast: str | None = None  # The PostgreSQL type, such as uuid, that views show the text as.
+    # How the first source wrote times and whole numbers. Later keys are rewritten to match.
+    notation: Sequence[str] = dataclasses.field(default=(), compare=False)
 
     @property
     def is_real(self) -> bool:
@@ -79,6 +82,9 @@ class Layout:
     weight: str | None
     features: list[Feature] = field(default_factory=list)  # None where all are plain numbers.
     cursor: Key | None = None  # What labels carry where rows have no key.
+    units: dict[str, str] = field(default_factory=dict, compare=False)  # Such as $, by column.
+    # Whether a categorical tree takes 7.0 as 7. Those of format 0001 hold categories as typed.
+    is_canonical: bool = field(default=False, compare=False)
 
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> Self:

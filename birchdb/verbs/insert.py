@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from birchdb.arrays import Floats
-from birchdb.changes.inputs import Input
+from birchdb.changes.inputs import Input, value_options
 from birchdb.changes.tracked import Tracked
 from birchdb.encoding.encoder import Encoder, only
 from birchdb.encoding.plan import Plan, is_bare_matrix, plan_ingest, require_same_columns, select
@@ -49,11 +49,13 @@ def _insert(
         _upsert(tree, data, weights, columns)
         return
     plan, words = None, dict[float, str]()
-    if layout and is_bare_matrix(layout, data) and not columns.given():
+    reading = value_options(record.source)
+    is_plain = not (columns.given() or reading.get("na"))
+    if layout and is_bare_matrix(layout, data) and is_plain:
         batch = Batch(as_matrix(data))
     else:
         kind = layout.kind if layout else kind_of(record.options)
-        source = open_source(data, ReadOptions(baskets=kind == "baskets"))
+        source = open_source(data, ReadOptions(baskets=kind == "baskets", **reading))
         if layout and record.settings:
             require_same_columns(record, columns)
             selection = select(
@@ -63,7 +65,7 @@ def _insert(
         else:
             plan = plan_ingest(record, source, columns, {}, IngestOptions())
         layout = plan.layout
-        if is_bare_matrix(layout, data) and not columns.given():
+        if is_bare_matrix(layout, data) and is_plain:
             batch = Batch(as_matrix(data))
         else:
             encoder = Encoder(layout, "the batch", words=words)
@@ -125,6 +127,8 @@ def _upsert(tree: OpenTree, data: Any, weights: Any, columns: ColumnOptions) -> 
     options = IngestOptions(mode="upsert", missing="error")
     job = Job(tree, "insert", logged=False)
     with ExitStack() as cleanup:
-        report = Tracked(tree, cleanup, Input("the batch", data)).ingest(job, columns, options, {})
+        report = Tracked(
+            tree, cleanup, Input("the batch", data, value_options(tree.record.source))
+        ).ingest(job, columns, options, {})
     if report.updated:
         follow_updates(tree)

@@ -60,6 +60,7 @@ class Predictor:
             isinstance(model, NearestPrototype)
             and encoding.is_identity
             and is_bare_matrix(self.tree.record.shape, data)
+            and not self.tree.record.source.get("na")
         ):
             return None
         points = as_matrix(data)

@@ -1,5 +1,9 @@
 """What the readers' options and spellings mean for a tree, on both databases."""
 
+import datetime as dt
+import json
+
+import numpy as np
 import pandas as pd
 import polars as pl
 import pytest
@@ -7,6 +11,7 @@ import pytest
 import birchdb
 from birchdb.errors import SourceError
 from tests.sources.reading import create_table, saved
+from tests.sql import execute_many, query
 
 ROWS = [(n, n % 7 + 0.5, -999 if n % 20 == 0 else n % 3) for n in range(100)]
 FRAME = pd.DataFrame(ROWS, columns=["id", "a", "b"])
@@ -26,6 +31,7 @@ def test_na_applies_to_a_keyed_table_and_can_be_withdrawn(db, database_url):
     tree = db.create_tree("k")
     assert tree.ingest(table="t", na=[-999]).added == 95
     assert (tree.ingest().added, tree.ingest(na="").added) == (0, 5)
+    assert tree.ingest(na=-999).deleted == 5
 
 
 def test_na_applies_to_frames_that_are_inserted_or_partitioned(tmp_path):
@@ -33,6 +39,12 @@ def test_na_applies_to_frames_that_are_inserted_or_partitioned(tmp_path):
     with birchdb.connect(str(tmp_path / "a.db")) as db:
         tree = db.create_tree("k")
         assert tree.ingest(dask.from_pandas(FRAME, 2), na="-999").added == 95
+        tree.cluster(k=2)
+        rows = FRAME[["a", "b"]].to_numpy()
+        assert (tree.predict(rows) < 0).sum() == 5
+        for data in (FRAME, rows):
+            with pytest.raises(birchdb.BirchDBError, match="found nan"):
+                tree.insert(data)
 
 
 def test_postgres_money_and_enums(postgres_url):
@@ -66,3 +78,71 @@ def test_a_folder_of_parquet_files_is_one_source(db, tmp_path):
     pl.DataFrame({"w": [3]}).write_parquet(tmp_path / "p" / "region=south" / "1.parquet")
     with pytest.raises(SourceError, match="no column 'v'"):
         db.tree("k").ingest()
+
+
+START = dt.datetime(2024, 1, 1)
+KEYS = {
+    "dates": [START.date() + dt.timedelta(n) for n in range(40)],
+    "midnights": [START + dt.timedelta(n) for n in range(40)],
+    "moments": [START + dt.timedelta(seconds=n / 4) for n in range(40)],
+    "zoned": [START.replace(tzinfo=dt.UTC) + dt.timedelta(hours=n) for n in range(40)],
+    "floats": [n / 2 for n in range(40)],
+}
+
+
+def editions(folder, frame):
+    frame.write_parquet(folder / "a.parquet")
+    frame.write_csv(folder / "polars.csv")
+    frame.to_pandas().to_csv(folder / "pandas.csv", index=False)
+    return [folder / name for name in ("a.parquet", "polars.csv", "pandas.csv")]
+
+
+@pytest.mark.parametrize("kind", KEYS)
+def test_keys_are_the_same_from_parquet_and_from_its_csv(db, database_url, tmp_path, kind):
+    paths = editions(tmp_path, pl.DataFrame({"k": KEYS[kind], "v": np.arange(40.0) ** 2}))
+    for name, order in (("forth", paths), ("back", paths[::-1])):
+        reports = [db.ingest(name, path, key="k") for path in order]
+        assert [(each.added, each.updated) for each in reports] == [(40, 0), (0, 0), (0, 0)]
+    as_typed = pd.read_csv(paths[-1], dtype=str)["k"]
+    assert {key for (key,) in query(database_url, "SELECT k FROM back_rows")} == set(as_typed)
+    assert db.tree("back").forget(keys=[KEYS[kind][1]]) == 1
+
+
+def test_keys_in_several_notations_stay_apart(db, tmp_path):
+    path = saved(tmp_path, "k,v\n1,1\n1.0,2\n01,3\n2024-01-01,4\n2024-01-01 00:00,5\n")
+    assert db.ingest("k", path, key="k").added == 5
+
+
+@pytest.mark.parametrize("key", [None, "id"])
+def test_categories_are_the_same_from_parquet_and_from_its_csv(db, tmp_path, key):
+    legs = [None if n == 3 else n % 4 for n in range(60)]
+    frame = pl.DataFrame({"id": range(60), "legs": legs, "tame": [n % 3 == 0 for n in range(60)]})
+    reports = [
+        db.ingest("k", path, categorical=True, key=key) for path in editions(tmp_path, frame)
+    ]
+    assert [(each.added, each.updated) for each in reports] == [(60, 0), (0, 0), (0, 0)]
+
+
+def test_a_tree_without_a_notation_keeps_its_spellings(tmp_path):
+    """As those of format 0001 are."""
+    url = str(tmp_path / "a.db")
+    with birchdb.connect(url) as db:
+        first = pd.DataFrame({"k": ["2023-01-01"], "legs": "a", "tame": "b"})
+        db.ingest("k", first, categorical=True, key="k")
+    ((stored,),) = query(url, "SELECT layout FROM birchdb_trees")
+    layout = json.loads(stored)
+    del layout["is_canonical"], layout["keys"][0]["notation"]
+    execute_many(url, "UPDATE birchdb_trees SET layout = ?", [(json.dumps(layout),)])
+    rows = [f"2024-01-{n + 1:02}T00:00:00,2.0,True\n" for n in range(20)]
+    with birchdb.connect(url) as db:
+        db.run("k", saved(tmp_path, "k,legs,tame\n" + "".join(rows)), k=1)
+    assert query(url, "SELECT max(k) FROM k_rows") == [("2024-01-20T00:00:00",)]
+    assert ("2.0", "True") in query(url, "SELECT legs_mode, tame_mode FROM k_clusters")
+
+
+@pytest.mark.parametrize(("first", "later"), [("${}", "€{}"), ("{} kg", "{} g"), ("{}", "{}%")])
+def test_a_later_source_in_another_unit_is_refused(db, first, later):
+    db.ingest("k", pd.DataFrame({"v": [first.format(n) for n in (1, 2, 4)]}))
+    with pytest.raises(SourceError, match="convert the column"):
+        db.ingest("k", pd.DataFrame({"v": [later.format(n) for n in (5, 7)]}))
+    assert db.ingest("k", pd.DataFrame({"v": [8, 9.5]})).added == 2

@@ -139,11 +139,10 @@ class Sync:
             load.input.store is load.tree.store
             and load.tree.record.layout is not None
             and layout.has_value_columns
-            and not any(key.is_real for key in layout.keys)
-            and not (layout.columns_of("category") or layout.columns_of("time"))
+            and not any(key.is_real or key.notation for key in layout.keys)
             and [key.is_integer for key in layout.keys]
             == list(map(table.is_integer, selection.keys))
-            and all(table.columns[name].kind != "text" for name in selection.features)
+            and source.compares_in_sql(selection)
         )
 
     def _compare_by_digest(self, parsed: ParsedRows) -> Flags | None:
