@@ -131,7 +131,7 @@ def test_trees_are_apart_and_drop_takes_only_its_own(db, database_url):
     db.drop("a")
     assert db.trees() == ["b"]
     assert query(database_url, "SELECT * FROM b_clusters") == kept
-    for table in ("entries", "nodes", "runs", "clusters", "jobs", "marks", "prototypes"):
+    for table in ("entries", "nodes", "runs", "clusters", "jobs", "records", "prototypes"):
         assert scalar(database_url, f"SELECT count(DISTINCT tree_id) FROM birchdb_{table}") == 1
     db.create_tree("a").insert([[1, 2, 3]])
     with pytest.raises(birchdb.NotFoundError, match="dropped"):

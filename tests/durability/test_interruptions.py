@@ -7,9 +7,9 @@ import pytest
 
 import birchdb
 from birchdb.handle.open_tree import Writer
-from birchdb.store import marks
 from birchdb.store.db import job_locks
 from birchdb.store.pages.source import StoredPages
+from birchdb.store.records import RecordStore
 from tests.durability.scenarios import SCENARIOS, SMALL, TREE, blobs
 from tests.durability.sites import open_site
 from tests.durability.taps import tapped
@@ -67,7 +67,7 @@ def test_a_dropped_dirty_flag_is_caught(tmp_path, monkeypatch):
 
 
 def test_a_mark_committed_apart_from_its_pages_is_caught(tmp_path, monkeypatch):
-    summary, save_mark, has_pages = Writer.summary, marks.save_mark, []
+    summary, add_piece, has_pages = Writer.summary, RecordStore.add_piece, []
 
     @contextmanager
     def noted_summary(self, *arguments, **options):
@@ -75,14 +75,14 @@ def test_a_mark_committed_apart_from_its_pages_is_caught(tmp_path, monkeypatch):
             yield engine
         has_pages.append(True)
 
-    def save_mark_apart(tx, *arguments):
+    def add_piece_apart(store, *arguments):
         if has_pages:
-            tx.sql("COMMIT")
-            tx.sql("BEGIN IMMEDIATE")
-        save_mark(tx, *arguments)
+            store._tx.sql("COMMIT")
+            store._tx.sql("BEGIN IMMEDIATE")
+        add_piece(store, *arguments)
 
     monkeypatch.setattr(Writer, "summary", noted_summary)
-    monkeypatch.setattr(marks, "save_mark", save_mark_apart)
+    monkeypatch.setattr(RecordStore, "add_piece", add_piece_apart)
     with open_site(tmp_path) as site:
         trials = Trials(site, SCENARIOS["overflow"])  # Undisturbed, the fault does no harm.
         with pytest.raises(AssertionError):

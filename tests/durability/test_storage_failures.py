@@ -124,7 +124,7 @@ def test_a_postgres_restart_in_mid_job(own_server, tmp_path):
             with pytest.raises(birchdb.StorageError, match="onnection"):
                 tree.insert(rows)
             own_server.start()
-            assert idle_tree.n == 50
+            assert idle_tree.n == 100
         tree.run(k=3)
         require_totals(tree, rows)
 

@@ -74,8 +74,11 @@ class AppendTracker:
                 continue
             match = Match(ledger, part, as_new, self._numbers.values())
             match.find_edition()
-            if as_new and match.continued and match.continued.n_forgotten:
-                match.share_edition()
+            if old := match.continued:
+                # The rest of a partition that is now cut smaller is for the next ones to meet.
+                is_cut = self.found.is_collection and match.known < old.n_rows
+                if is_cut or (as_new and old.n_forgotten):
+                    match.share_edition()
             match.find_shared()
             if not (as_new or match.continued):
                 require_unfollowed(part, samples)
