@@ -46,6 +46,26 @@ def test_data_without_groups_gets_balanced_segments(draw, count, width):
     assert sizes(clustering).min() >= count / 12
 
 
+def test_the_slices_of_flags_and_rounded_columns_are_no_groups():
+    random = np.random.default_rng(10)
+    flag, rounded = (
+        2.5 * (random.random(2000) < 0.2),
+        np.round(random.normal(size=2000) * 1.5) / 1.5,
+    )
+    rows = np.c_[random.normal(size=(2000, 2)), flag, rounded]
+    assert run("auto", points(rows)).finding.structure == "segments"
+    truth = np.arange(2000) % 2
+    rows[:, 0] += 8 * truth
+    assert adjusted_rand_score(truth, run("auto", points(rows)).labels) > 0.98
+
+
+def test_flags_that_agree_make_groups():
+    random, truth = np.random.default_rng(11), np.arange(900) % 3
+    flags = np.eye(3)[truth].repeat(3, axis=1) != (random.random((900, 9)) < 0.03)
+    rows = np.c_[random.normal(size=(900, 2)), 2.0 * flags]
+    assert adjusted_rand_score(truth, run("auto", points(rows)).labels) > 0.95
+
+
 def test_segments_of_merged_entries_hardly_depend_on_the_order():
     rows = np.random.default_rng(5).normal(size=(12_000, 3))
     orders = rows, rows[np.argsort(rows[:, 0])]

@@ -123,7 +123,7 @@ def test_a_few_far_rows_are_flagged_and_take_no_cluster(name):
 @pytest.mark.parametrize(
     ("name", "options", "message"),
     [
-        ("k-means", {}, "unknown method 'k-means'; choose from kmeans"),
+        ("k-means", {}, "unknown method 'k-means'; choose from auto, kmeans"),
         ("rock", {}, "categorical"),
         (3, {}, "a name or a scikit-learn clusterer"),
         ("kmeans", {"distance_threshold": 1}, "kmeans takes no distance_threshold"),

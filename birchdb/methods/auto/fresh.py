@@ -95,7 +95,7 @@ def agreement(survey: Survey, labels: Ints, groups: Groups) -> float:
 def has_valleys(survey: Survey, answer: Answer, leniency: float = 1) -> bool:
     """Most borders lie in valleys, and few run through a dense place."""
     kept = slice(None) if answer.is_outlier is None else ~answer.is_outlier
-    crowded = crowding(survey.entries[kept], without_gaps(answer.labels[kept]))
+    crowded = crowding(survey.blurred[kept], without_gaps(answer.labels[kept]))
     return bool(np.median(crowded) <= leniency * VALLEY and np.mean(crowded > 1) <= leniency - 0.9)
 
 
@@ -114,7 +114,7 @@ def _by_kmeans(survey: Survey, groups: Groups | None, request: Request) -> Answe
         return None
     # Among hundreds of clusters in many dimensions, entries that mix two of them fill the valleys.
     inliers = ~found.is_outlier
-    lead = lead_over_chance(survey.entries[inliers], found.labels[inliers], request.seed)
+    lead = lead_over_chance(survey.blurred[inliers], found.labels[inliers], request.seed)
     return answer if lead > (0 if has_valleys(survey, answer, _LENIENT) else _GREAT_LEAD) else None
 
 

@@ -57,7 +57,7 @@ def carried_on(
 def _are_sure(survey: Survey, fresh: Answer, groups: Groups) -> Flags:
     sure = survey.are_beyond_doubt(groups.labels, groups.evidence)
     if fresh.structure == "round":
-        sure |= crowding(survey.entries, fresh.labels) <= VALLEY
+        sure |= crowding(survey.blurred, fresh.labels) <= VALLEY
     return sure
 
 
@@ -81,7 +81,7 @@ def _groups_again(
         return fresh
     apart = np.zeros(carried.k, bool)
     if was == "round":
-        apart = crowding(survey.entries, labels) <= _LOOSER * VALLEY
+        apart = crowding(survey.blurred, labels) <= _LOOSER * VALLEY
     labels = steady.with_merges(survey, carried, groups.labels, sure, apart)
     if was == "round":
         answer = around_means(survey, labels, 0)

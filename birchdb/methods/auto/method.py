@@ -76,6 +76,6 @@ def _clarity(survey: Survey, answer: Answer) -> float:
         return 0.0
     clarity = Groups.of(survey, answer.labels).clarity / (3 * CLEAR)
     if answer.structure == "round":
-        typical = float(np.median(crowding(survey.entries, answer.labels)))
+        typical = float(np.median(crowding(survey.blurred, answer.labels)))
         clarity = max(clarity, 1 - typical / (1.5 * VALLEY))
     return round(float(np.clip(clarity, 0, 1)), 2)

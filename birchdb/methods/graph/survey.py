@@ -12,6 +12,7 @@ from numpy.random import Generator
 
 from birchdb.arrays import Flags, Floats, Ints
 from birchdb.compiled.threads import map_in_threads
+from birchdb.methods.graph.lattice import blurred
 from birchdb.methods.graph.modularity import Network, communities, moved
 from birchdb.methods.graph.network import among, inverse_dimensions, network_of
 from birchdb.methods.graph.valleys import basins
@@ -41,6 +42,10 @@ class Survey:
         self._listed = int(np.clip(count // 8, 1, _LISTED))
         self._wide = nearest_neighbours(entries.mean, min(_SEARCHED, count - 1))
         self.spacing = self._wide.distance[:, : min(self._listed, 10)].mean(axis=1)
+        reach = float(np.median(self._wide.distance[:, self._listed - 1]))
+        self.blurred = blurred(entries, reach, self._random(4))  # For all tests of evidence.
+        if self.blurred is not entries:
+            self._wide = nearest_neighbours(self.blurred.mean, min(_SEARCHED, count - 1))
         self.network = network_of(entries.n, self._wide.first(self._listed))
         self.basins = basins(entries.n, self._wide, width, least)
         self.thinness = inverse_dimensions(self._wide)
