@@ -1,5 +1,6 @@
 """A run's clusters as a small table, for the terminal and notebooks. No NumPy is loaded."""
 
+import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from datetime import UTC, datetime
@@ -11,10 +12,15 @@ _MOST_CLUSTERS = 12
 _MOST_CANDIDATES = 64
 
 
+def shortened(text: str, most: int) -> str:
+    """Without its middle, since names often differ only in their ends."""
+    return text if len(text) <= most else f"{text[: most - most // 3 - 1]}…{text[-(most // 3) :]}"
+
+
 def format_figure(value: Any) -> str:
     """A number or a category, short enough for a table's cell."""
     if value is None or isinstance(value, str):
-        return (value or "")[:30]
+        return shortened(value or "", 30)
     return f"{value:,.0f}" if 1000 <= abs(value) < 1e15 else f"{value:.4g}"
 
 
@@ -24,7 +30,10 @@ def telling_columns(run: Run, most: int) -> list[int]:
     if len(columns) <= most:
         return list(columns)
     clusters = sorted(run["clusters"], key=lambda cluster: -cluster["n"])[:_MOST_CLUSTERS]
-    gaps = {column: _gaps(clusters, column, name) for column, name in enumerate(run["columns"])}
+    gaps = {
+        column: _gaps(clusters, column, name, name in run["logged"])
+        for column, name in enumerate(run["columns"])
+    }
     chosen = [run["columns"].index(name) for name in run["profiled"][: most // 2]]
     candidates = sorted(columns, key=lambda column: -sum(gaps[column]))[:_MOST_CANDIDATES]
     alike = [1.0] * len(gaps[0])  # How alike each pair of clusters still looks.
@@ -48,7 +57,8 @@ def cluster_cells(run: Run, cluster: Mapping[str, Any], columns: Sequence[int]) 
             cells.append(format_figure(value))
             continue
         value = _rarer_of_two(run, name, value) if name in run["profiled"] else value
-        cells.append(f"{(value or '(missing)')[:20]} {cluster['shares'][name].get(value, 0):.0%}")
+        share = cluster["shares"][name].get(value, 0)
+        cells.append(f"{shortened(value or '(missing)', 20)} {share:.0%}")
     return cells
 
 
@@ -67,10 +77,13 @@ def _shares(cluster: Mapping[str, Any], name: str) -> dict[str | None, float]:
     return shares
 
 
-def _gaps(clusters: Sequence[Mapping[str, Any]], column: int, name: str) -> list[float]:
+def _gaps(
+    clusters: Sequence[Mapping[str, Any]], column: int, name: str, is_logged: bool
+) -> list[float]:
     """How well the column tells each pair of the clusters apart, from 0 to 1."""
     gaps = []
-    for pair in combinations([_moments(cluster, column, name) for cluster in clusters], 2):
+    moments = [_moments(cluster, column, name, is_logged) for cluster in clusters]
+    for pair in combinations(moments, 2):
         (one, its_variance), (other, variance) = pair
         steps = [one.get(key, 0) - other.get(key, 0) for key in one | other]
         between = sum(step * step for step in steps) if one and other else 0
@@ -78,12 +91,17 @@ def _gaps(clusters: Sequence[Mapping[str, Any]], column: int, name: str) -> list
     return gaps
 
 
-def _moments(cluster: Mapping[str, Any], column: int, name: str) -> tuple[dict[Any, float], float]:
+def _moments(
+    cluster: Mapping[str, Any], column: int, name: str, is_logged: bool
+) -> tuple[dict[Any, float], float]:
     """The mean of a number, or of each value's indicator, and the whole variance."""
     center, spread = cluster["center"][column], cluster["spread"][column]
     is_sampled = cluster["radius"] is None and center is not None
     if shares := {center: spread} if is_sampled else _shares(cluster, name):
         return shares, 1 - sum(share * share for share in shares.values())
+    if is_logged:  # Those of a lognormal, which is near enough to rank by.
+        size = max(abs(center), 1e-100)
+        return {"mean": math.log(size)}, 2 * math.log(math.hypot(1, spread / size))
     if isinstance(center, str):
         center = datetime.fromisoformat(center).replace(tzinfo=UTC).timestamp() / 86_400
     return ({}, 0) if center is None else ({"mean": center}, spread * spread)

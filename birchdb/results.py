@@ -51,6 +51,8 @@ class Ingested(Result):
     late: int = 0  # Rows found too far behind a cursor to be counted.
     missing: dict[str, int] = field(default_factory=dict)
     dry_run: bool = False
+    profiled: list[str] = field(default_factory=list)  # The columns that are not compared.
+    places: list[str] = field(default_factory=list)  # Each latitude, and then its longitude.
 
 
 @dataclass
@@ -90,6 +92,7 @@ class Run(Result):
     clarity: float | None = None  # From 0 to 1.
     finding: str | None = None  # Those two in words.
     profiled: list[str] = field(default_factory=list)  # The columns that are not compared.
+    logged: list[str] = field(default_factory=list)  # Those compared by their logarithms.
     is_new: bool = True  # False when `run` found nothing new and kept the last one.
     ingested: Ingested | None = None
     labelled: Labelled | None = None

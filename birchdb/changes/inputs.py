@@ -17,6 +17,7 @@ from typing import Any
 from birchdb.changes.file_digests import file_digests
 from birchdb.changes.joined import JoinedSource
 from birchdb.changes.listing import is_many, list_files
+from birchdb.encoding.kinds import roles_of
 from birchdb.errors import InvalidValueError, SourceError
 from birchdb.handle.open_tree import OpenTree
 from birchdb.limits import MAX_LINE_BYTES
@@ -261,7 +262,8 @@ def blank_report(
     layout: Layout, settings: TreeSettings, found: Input, options: IngestOptions
 ) -> Ingested:
     keys = [key.name for key in layout.keys]
-    return Ingested(found.name, _mode(layout, found, options), settings.scale, layout.columns, keys)
+    mode, roles = _mode(layout, found, options), roles_of(layout)
+    return Ingested(found.name, mode, settings.scale, layout.columns, keys, **roles)
 
 
 def _mode(layout: Layout, found: Input, options: IngestOptions) -> str:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from birchdb.cli.terminal import print_table, say
-from birchdb.figures import cluster_cells, format_figure, telling_columns
+from birchdb.figures import cluster_cells, format_figure, shortened, telling_columns
 from birchdb.results import Condensed, Ingested, Labelled, Maintained, Merged, Rebuilt, Run
 
 _MOST_NAMES = 20
@@ -22,7 +22,10 @@ def _names(names: Sequence[str]) -> str:
 def ingested(report: Ingested) -> None:
     key = f"; key: {_names(report.keys)}" if report.keys else ""
     say(f"Source:  {report.source} ({report.mode}{key})")
-    say(f"Columns: {_names(report.columns)} (scale: {report.scale})")
+    compared = [name for name in report.columns if name not in report.profiled]
+    say(f"Columns: {_names(compared)} (scale: {report.scale})")
+    roles = {"Places: ": report.places, "Profile:": report.profiled}
+    say(*(f"{role} {_names(names)}" for role, names in roles.items() if names))
     by_reason = defaultdict(list)
     for name, reason in report.skipped_columns.items():
         by_reason[reason + _REMEDIES.get(reason, "")].append(name)
@@ -73,9 +76,12 @@ def rebuilt(report: Rebuilt) -> None:
 
 def _run_lines(run: dict[str, Any], note: str) -> None:
     say(
-        f"Run {run['run_id']}:   {run['k']:,} clusters of {format_figure(run['n'])} rows "
+        f"Run {run['run_id']}:   {run['k']:,} cluster{'s' * (run['k'] != 1)} "
+        f"of {format_figure(run['n'])} row{'s' * (run['n'] != 1)} "
         f"by {run['method']}{note}"
     )
+    if run["logged"]:
+        say(f"Logs:    {_names(run['logged'])} (compared by their logarithms)")
     if run["finding"]:
         say(f"Found:   {run['finding']}")
     measures = ("squared_error", "weighted_diameter", "silhouette")
@@ -101,7 +107,7 @@ def _event(link: dict[str, Any]) -> str:
 def _clusters(run: dict[str, Any]) -> None:
     largest = sorted(run["clusters"], key=lambda cluster: -cluster["n"])[:_MOST_CLUSTERS]
     shown = telling_columns(run, _MOST_COLUMNS)
-    names = [run["columns"][column][:20] for column in shown]
+    names = [shortened(run["columns"][column], 20) for column in shown]
     rows = [
         [str(each["cluster_id"]), format_figure(each["n"]), *cluster_cells(run, each, shown)]
         for each in largest

@@ -127,8 +127,9 @@ class Category(Kind):
         return shares, shares * (1 - shares)
 
     def described(self, mean: Floats, variance: Floats) -> tuple[list[Any], list[Any]]:
-        """The most common value, and its share. The first in the alphabet wins a tie."""
-        pairs = zip(mean.tolist(), [*self.values, OTHER], strict=True)
+        """The most common value that has a name, and its share. The alphabet settles a tie."""
+        pairs = list(zip(mean.tolist(), [*self.values, OTHER], strict=True))
+        pairs = pairs[:-1] if mean[:-1].any() else pairs
         share, value = min(pairs, key=lambda pair: (-round(pair[0], 12), pair[1] or ""))
         return [value], [share]
 

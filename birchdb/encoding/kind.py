@@ -20,7 +20,7 @@ class Facet(NamedTuple):
     """One figure of a profile: a column's mean, or the share of one of its values."""
 
     column: str
-    kind: str  # "number", "time" or "share".
+    kind: str  # "number", "time", "latitude", "longitude" or "share".
     value: str | None = None
 
     @property

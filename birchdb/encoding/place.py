@@ -4,7 +4,7 @@ import numpy as np
 
 from birchdb.arrays import Flags, Floats
 from birchdb.cf.features import Features
-from birchdb.encoding.kind import Kind
+from birchdb.encoding.kind import Facet, Kind
 
 EARTH_RADIUS = 6_371_008.8
 _LIMITS = (90, 360)
@@ -16,6 +16,9 @@ class Place(Kind):
     @property
     def n_extra(self) -> int:
         return 3
+
+    def facets(self) -> list[Facet]:
+        return [Facet(self.names[0], "latitude"), Facet(self.names[1], "longitude")]
 
     def faults(self, values: Floats) -> Flags:
         return np.abs(values) > _LIMITS

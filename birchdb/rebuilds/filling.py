@@ -11,6 +11,7 @@ from birchdb.changes.keyed.edits import upsert_rows
 from birchdb.changes.keyed.stored import stored_pages
 from birchdb.encoding.encoder import Encoder
 from birchdb.encoding.encoding import Encoding
+from birchdb.encoding.kinds import roles_of
 from birchdb.encoding.plan import Plan, plan_ingest
 from birchdb.errors import SourceError
 from birchdb.handle.open_tree import OpenTree
@@ -113,7 +114,9 @@ def from_stored_rows(
             copying.copy_tables(*ids, layout, switching.TRACKER_TABLES)
     keys = [key.name for key in layout.keys]
     report = Ingested(_StoredRows.name, "kept", plan.settings.scale, layout.columns, keys)
-    return new, replace(report, added=counts["added"], skipped=counts["skipped"])
+    return new, replace(
+        report, added=counts["added"], skipped=counts["skipped"], **roles_of(layout)
+    )
 
 
 def from_sources(

@@ -108,10 +108,10 @@ def _clusters(snapshot: Snapshot, profiles: Profiles) -> list[Cluster]:
     ids, sizes = snapshot.clusters.ids, snapshot.clusters.sizes
     listed = []
     for rank, size in enumerate(sizes[:_MOST_LISTED]):
-        traits = profiles.traits(rank)
-        listed.append(
-            Cluster(ids[rank], size, size / sizes.sum(), profiles.headline(traits), traits)
-        )
+        traits, outcomes = profiles.traits(rank), profiles.outcomes(rank)
+        headline = profiles.headline(traits)
+        headline += "".join(f" ({first.name}: {first.value})" for first in outcomes[:1])
+        listed.append(Cluster(ids[rank], size, size / sizes.sum(), headline, traits + outcomes))
     return listed
 
 

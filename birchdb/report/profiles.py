@@ -16,6 +16,11 @@ from birchdb.report.snapshot import Snapshot
 
 _NOTABLE = 0.25  # In standard deviations, as are the keys below.
 _DEGREES = {4.0: "extremely ", 1.5: "very ", 0.5: "", 0.0: "slightly "}
+_DIRECTIONS = {
+    "time": ("early", "late"),
+    "latitude": ("southerly", "northerly"),
+    "longitude": ("westerly", "easterly"),
+}
 _MOST_TRAITS = 5
 _IN_HEADLINE = 3
 _MOST_VALUES = 3
@@ -57,6 +62,7 @@ class Profiles:
         if snapshot.is_standardised or is_encoded:
             self._importance = np.divide(1, self.spread, factors.copy(), where=self._varies)
         self._is_share = np.array([facet.kind == "share" for facet in self._facets], bool)
+        self._is_longitude = np.array([facet.kind == "longitude" for facet in self._facets], bool)
         features = encoding.layout.features if encoding else []
         profiled = {name for each in features if not each.weight for name in each.columns}
         self._is_profiled = np.array([facet.column in profiled for facet in self._facets], bool)
@@ -87,7 +93,12 @@ class Profiles:
 
     def deviations(self, means: Floats) -> Floats:
         """How many standard deviations from the overall mean; 0 in a column that never varies."""
-        return np.nan_to_num((means - self.mean) / np.where(self._varies, self.spread, np.inf))
+        return self._gaps(means, self.mean) / np.where(self._varies, self.spread, np.inf)
+
+    def _gaps(self, values: Floats, usual: Floats) -> Floats:
+        """Longitudes differ the short way round."""
+        gaps = np.nan_to_num(values - usual)
+        return np.where(self._is_longitude, (gaps + 180) % 360 - 180, gaps)
 
     def telling_columns(self, most: int) -> Ints:
         """Those in which the clusters differ most, or without clusters, those that vary most.
@@ -96,7 +107,7 @@ class Profiles:
         """
         cores, spread = self.cores, self.spread
         if len(cores) > 1 and cores.n.any():
-            gaps = np.nan_to_num(cores.mean - self.mean)
+            gaps = self._gaps(cores.mean, self.mean)
             spread = np.sqrt(np.average(gaps**2, axis=0, weights=cores.n))
         elif self._snapshot.is_numeric and len(spread) <= most:
             return np.flatnonzero(~self._is_share | (self.mean > 0))
@@ -133,22 +144,28 @@ class Profiles:
             cores.mean[rank], self.mean, _MOST_TRAITS, 0 if self._is_tiny else _NOTABLE
         )
 
+    def outcomes(self, rank: int) -> list[Trait]:
+        """The profiled columns, each by the same figure for every cluster."""
+        if len(self.cores) == 1 or not self.cores.n[rank]:
+            return []
+        return [self._trait(column, self.cores.mean[rank], self.mean) for column in self._outcomes]
+
+    @cached_property
+    def _outcomes(self) -> Ints:
+        telling = self.telling_columns(_MOST_TRAITS * _MOST_VALUES)
+        return self._few_of_each(telling[self._is_profiled[telling]], {})[:_MOST_TRAITS]
+
     def headline(self, traits: list[Trait]) -> str:
         """`Very high spend and visits; low age`."""
         if not traits:
             return "Close to the overall average"
         if self._is_tiny:
-            compared = sorted(trait for trait in traits if trait.name in self._compared_names)
-            return "; ".join(f"{trait.name} around {trait.value}" for trait in compared or traits)
+            return "; ".join(f"{trait.name} around {trait.value}" for trait in sorted(traits))
         names: dict[str, list[str]] = {}
         for trait in traits[:_IN_HEADLINE]:
             names.setdefault(trait.phrase, []).append(trait.name)
         text = "; ".join(f"{phrase} {words.listing(each)}" for phrase, each in names.items())
         return text[0].upper() + text[1:]
-
-    @cached_property
-    def _compared_names(self) -> set[str]:
-        return {words.shown(name) for name in self._snapshot.columns}
 
     def strays(self, most: int) -> list[Stray]:
         """The outlying entries that are farthest from their clusters."""
@@ -162,36 +179,36 @@ class Profiles:
         values, centres = self._profile(features).mean, self.cores.mean[ranks]
         strays = []
         for i in np.argsort(-distances, kind="stable")[:most]:
-            traits = self._traits(
-                np.where(self._is_profiled, centres[i], values[i]), centres[i], 2, 0
-            )
+            traits = self._traits(values[i], centres[i], 2, 0)
             marked = [t for t in traits if abs(t.deviations) >= abs(traits[0].deviations) / 4]
             strays.append(Stray(features.n[i], cluster_ids[i], marked))
         return strays
 
     def _traits(self, values: Floats, usual: Floats, most: int, least: float) -> list[Trait]:
-        gaps = np.nan_to_num((values - usual) * self._importance)
-        with np.errstate(divide="ignore", invalid="ignore"):
-            deviations = np.where(gaps != 0, (values - usual) / self.spread, 0)
+        gaps = self._gaps(values, usual) * ~self._is_profiled
+        weighted = np.nan_to_num(gaps * self._importance)
         # That rows lack an item says less about them than that they have one.
-        weights = np.maximum(gaps, -gaps / (1 + self._is_share)).round(9)
-        notable = np.flatnonzero(np.abs(deviations) > least)
+        weights = np.maximum(weighted, -weighted / (1 + self._is_share)).round(9)
+        notable = np.flatnonzero((weighted != 0) & (np.abs(gaps) > least * self.spread))
         order = notable[np.argsort(-weights[notable], kind="stable")]
-        return [
-            Trait(
-                words.shown(self.names[column]),
-                self.value(column, values[column]),
-                self.value(column, usual[column]),
-                float(deviations[column]),
-                self._phrase(self._facets[column].kind, values[column], deviations[column]),
-            )
-            for column in self._few_of_each(order, {})[:most]
-        ]
+        return [self._trait(each, values, usual) for each in self._few_of_each(order, {})[:most]]
+
+    def _trait(self, column: int, values: Floats, usual: Floats) -> Trait:
+        with np.errstate(divide="ignore", invalid="ignore"):
+            gap = self._gaps(values, usual)[column]
+            deviations = float(gap and gap / self.spread[column])
+        return Trait(
+            words.shown(self.names[column]),
+            self.value(column, values[column]),
+            self.value(column, usual[column]),
+            deviations,
+            self._phrase(self._facets[column].kind, values[column], deviations),
+        )
 
     def _phrase(self, kind: str, value: float, deviations: float) -> str:
         if kind != "share":
             degree = next(word for least, word in _DEGREES.items() if abs(deviations) >= least)
-            below, above = ("early", "late") if kind == "time" else ("low", "high")
+            below, above = _DIRECTIONS.get(kind, ("low", "high"))
             return degree + (above if deviations > 0 else below)
         if deviations < 0:
             return "seldom" if value < 0.2 else "less often"

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
+from birchdb.encoding.kinds import roles_of
 from birchdb.errors import ConflictError
 from birchdb.handle.open_tree import Access, OpenTree, Writer
 from birchdb.results import Run, describe_finding
@@ -81,18 +82,16 @@ def describe_run(access: Access) -> Run:
             {name: row[name] for name in row if name not in ("run_id", "position")} for row in found
         ]
 
+    layout = access.record.shape
+    fitted = zip(layout.features, run.encoding or (), strict=False)
     shown = {name: value for name, value in vars(run).items() if name in Run.__dataclass_fields__}
     return Run(
         **shown,
         finding=describe_finding(run.structure, run.clarity, run.k),
-        columns=access.record.shape.feature_names,
+        columns=layout.feature_names,
         clusters=list(map(_in_source_units, rows(tables.clusters))),
         lineage=rows(tables.lineage),
-        profiled=[
-            name
-            for each in access.record.shape.features
-            if not each.weight
-            for name in each.columns
-        ],
+        profiled=roles_of(layout)["profiled"],
+        logged=[feature.columns[0] for feature, state in fitted if "knee" in state],
         k_scores={row["k"]: row["score"] for row in rows(tables.k_scores)},
     )

@@ -196,7 +196,8 @@ def test_the_terminal_names_the_flag_and_shows_the_telling_columns(cli, tmp_path
     pd.DataFrame(1 * noise).add_prefix("z").join(frame).to_csv(tmp_path / "c.csv", index=False)
     run = "run", tmp_path / "t.db"
     assert "--mixed" in cli(*run, "plain", tmp_path / "c.csv", "-k", 2).out
-    out = cli(*run, "t", tmp_path / "c.csv", "--mixed", "--exclude", "churn", "-k", 6).out
+    out = cli(*run, "t", tmp_path / "c.csv", "--mixed", "--profile", "churn", "-k", 6).out
+    assert "Profile: churn" in out and "Logs:    spend" in out
     header = next(line for line in out.splitlines() if line.startswith("cluster")).split()
     assert {"age", "region", "plan"} <= set(header)
     assert "north 100%" in out
