@@ -8,7 +8,7 @@ import numpy as np
 from birchdb.arrays import Floats, Ints
 from birchdb.encoding.encoding import Encoding
 from birchdb.encoding.reasons import MOST_REASONS, reasons
-from birchdb.handle.open_tree import Access
+from birchdb.handle.open_tree import OpenTree
 from birchdb.methods.density.oddness import Oddness
 from birchdb.methods.models.interface import Model
 from birchdb.methods.registry import METHODS
@@ -27,14 +27,14 @@ class Judge(Protocol):
     def reasons(self, rows: Any, cluster_ids: Ints) -> list[str]: ...
 
 
-def read_judge(access: Access) -> Judge:
-    layout = access.record.shape
-    if not layout.is_numeric:
-        clusters = access.runs.rows(tables.clusters, access.published_run().run_id)
-        return _ByLikeness(layout, {cluster["cluster_id"]: cluster for cluster in clusters})
-    access.require_rows()
-    leaves = summary_of(access).leaves(_AS_METHOD, lambda version: None)
-    settings = access.record.settings
+def read_judge(tree: OpenTree) -> Judge:
+    with tree.reading() as access:
+        layout, settings = access.record.shape, access.record.settings
+        if not layout.is_numeric:
+            clusters = access.runs.rows(tables.clusters, access.published_run().run_id)
+            return _ByLikeness(layout, {cluster["cluster_id"]: cluster for cluster in clusters})
+        access.require_rows()
+        leaves = summary_of(access).leaves(_AS_METHOD, lambda version: None)
     assert isinstance(leaves, CFLeaves)
     assert settings
     if settings.scale == "none":  # A value is odd for its own column, in any unit.

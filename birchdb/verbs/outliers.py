@@ -29,8 +29,7 @@ def outliers(predictor: Predictor, source: Any, top: int, options: dict[str, Any
     if isinstance(top, bool) or not isinstance(top, Integral) or top < 0:
         raise InvalidValueError(f"top must be a whole number, 0 or more, not {top!r}")
     tree, (_, model, encoding) = predictor.tree, predictor.model()
-    with tree.reading() as access:
-        ranking = _Ranking(model, encoding, read_judge(access), access.record.shape, top)
+    ranking = _Ranking(model, encoding, read_judge(tree), tree.record.shape, top)
     work, is_given = (
         partial(_each_batch, ranking),
         any(each is not None for each in options.values()),

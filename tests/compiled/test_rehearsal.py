@@ -35,6 +35,8 @@ def sync(db):
     query(url, "DELETE FROM points WHERE id < 20", "UPDATE points SET a = a + 1 WHERE id < 99")
     db.run("keyed")
 
+MIXED = "SELECT a, b::text || ' kg' AS b, a > 0 AS is_high, now()::text AS at FROM points"
+
 jobs = {
     "table": lambda db: db.run("keyed", table="points", k=3, max_entries=50),
     "sync": sync,
@@ -44,11 +46,13 @@ jobs = {
     "forget": lambda db: db.tree("big").forget(rows[:5]),
     "upkeep": lambda db: [db.maintain(), db.tree("big").condense(99), db.check(repair=True)],
     "predict": lambda db: db.tree("keyed").predict(table="points"),
+    "outliers": lambda db: db.tree("log").outliers(),
     "report": lambda db: db.tree("keyed").report(),
+    "mixed": lambda db: db.run("mixed", query=MIXED, mixed=True, k=3, method="gmm"),
 }
 for name, job in jobs.items():
     calls = Child(first_calls_of, job).result()
-    assert calls or name == "report", name
+    assert calls, name
     if inside := [kernel for kernel, is_open in calls if is_open]:
         print(name, inside)
 """
