@@ -196,7 +196,7 @@ class OpenTree:
 
     def compile_ahead(self, dtype: Any = "f8") -> None:
         """A server may end a transaction that waits for the compiler, and others wait for it."""
-        if self.store.is_postgres:
+        if self.store.may_end_idle_transactions:
             from birchdb.tree.rehearsal import rehearse
 
             rehearse("f4" if dtype == "f4" else "f8")

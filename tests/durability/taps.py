@@ -11,6 +11,8 @@ from unittest.mock import patch
 
 from birchdb.store.db import sqlite_backend
 
+_SPEAK_BY_THE_CLOCK = ("birchdb-lock", "birchdb-pulse")
+
 
 @dataclass
 class Statement:
@@ -54,7 +56,7 @@ class Tap:
                 given = () if method.__name__ == "rollback" else (text, *arguments)
                 return method(target, *given, **options)
 
-            if threading.current_thread().name == "birchdb-lock":  # It speaks by the clock.
+            if threading.current_thread().name in _SPEAK_BY_THE_CLOCK:
                 return send()
             listener, self.listener = self.listener, None
             if listener is None:

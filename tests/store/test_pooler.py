@@ -1,10 +1,13 @@
 """Through a real PgBouncer in transaction mode, which hands each transaction another session."""
 
+import time
+
 import numpy as np
 import pytest
 from sqlalchemy import create_engine
 
 import birchdb
+from birchdb.runs.clustering import draft_run
 from tests.durability import rivals
 from tests.durability.processes import command, require_refusal
 from tests.durability.scenarios import TREE, blobs, fill_table, write_csv
@@ -74,6 +77,23 @@ def test_every_verb_works_on_a_pool_of_one_session_and_leaves_it_as_it_was(
         refused = command("info", f"{url}?options=-csearch_path%3D{home}")
     if refused.code:  # Newer versions take some options.
         require_refusal(refused, "--schema")
+
+
+def test_a_rebuilds_snapshot_outlasts_a_poolers_patience(
+    postgres_server_url, postgres_url, monkeypatch
+):
+    def slowly(*arguments):
+        time.sleep(2)
+        return draft_run(*arguments)
+
+    fill_table(postgres_url, blobs(60, 1))
+    assert command("run", postgres_url, TREE, "--table", "points", "--cursor", "id").code == 0
+    monkeypatch.setattr("birchdb.verbs.rebuild.draft_run", slowly)
+    home = scalar(postgres_url, "SELECT current_schema()")
+    with pooler(postgres_server_url, idle_transaction_timeout=1) as url:
+        result = command("rebuild", url, TREE, "--max-entries", 20, "--schema", home)
+    assert result.code == 0, result
+    assert scalar(postgres_url, f"SELECT count(*) FROM {TREE}_labels") == 60
 
 
 def test_rival_writers_share_a_pool(postgres_server_url, tmp_path):

@@ -68,6 +68,7 @@ class Store:
         url = with_schema(target.url if isinstance(target, Engine) else target, schema)
         self._url, self._schema = url, schema
         self.is_postgres = url.get_backend_name() == "postgresql"
+        self.has_schemas = self.may_end_idle_transactions = self.is_postgres
         self.address = public_address(url)
         self._backend = backend = _backend_for(target, url, self.address)
         self._has_one_connection = isinstance(backend, SQLiteBackend) and backend.has_one_connection
@@ -220,10 +221,20 @@ class Store:
         said = first_line(error)
         if code == "55P03" or code.startswith("SQLITE_BUSY"):
             return self.lock_timeout_error()
+        if code == "42501" and "birchdb_" in said and "owner" not in said:
+            return DeniedError(
+                f"{address}: {said}. birchdb's tables show single rows, so a role needs their "
+                "owner's GRANT on them to run its commands"
+            )
         if code in ("42501", "25006", "3F000") or code.startswith("SQLITE_READONLY"):
             return DeniedError(f"{address}: {said}")
         if "unsupported startup parameter" in said:
             return StorageError(f"{address}: {said}. A pooler takes no options=; see --schema")
+        if code == "40P01":
+            return ConflictError(
+                f"{address}: this job and another session were waiting for each other, so its last "
+                "step was undone; run it again"
+            )
         if code == "SQLITE_NOTADB":
             return StorageError(f"{address} is not a SQLite database")
         if code.startswith("SQLITE_CORRUPT"):

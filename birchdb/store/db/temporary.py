@@ -2,8 +2,9 @@
 
 import copy
 import sqlite3
+import threading
 from collections.abc import Iterator
-from contextlib import closing, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
 from functools import partial
 from typing import Any
 
@@ -12,6 +13,8 @@ from sqlalchemy.pool import StaticPool
 
 from birchdb.store.db.connection import Store
 from birchdb.store.db.transaction import Transaction
+
+_PULSE_SECONDS = 0.25
 
 
 @contextmanager
@@ -31,23 +34,44 @@ def held_still(store: Store) -> Iterator[Store]:
     if store._has_one_connection:  # Which a snapshot would keep from every other use.
         yield store
         return
-    with store.read() as tx:
+    with store.read() as tx, ExitStack() as cleanup:
         still: Any = copy.copy(store)
-        still.read = partial(_step, tx)
+        in_use = threading.RLock()
+        still.read = partial(_step, tx, in_use)
+        if store.may_end_idle_transactions:
+            done = threading.Event()
+            pulse = threading.Thread(
+                target=_keep_alive, args=(tx, in_use, done), name="birchdb-pulse", daemon=True
+            )
+            pulse.start()
+            cleanup.callback(pulse.join)
+            cleanup.callback(done.set)
         yield still
 
 
+def _keep_alive(tx: Transaction, in_use: Any, done: threading.Event) -> None:
+    """A pooler has its own limit on idle transactions, which no setting of ours can lift."""
+    while not done.wait(_PULSE_SECONDS):
+        if in_use.acquire(blocking=False):
+            try:
+                with suppress(Exception):  # The next step will meet it too.
+                    tx.new_cursor().execute("SELECT 1", prepare=False)
+            finally:
+                in_use.release()
+
+
 @contextmanager
-def _step(tx: Transaction) -> Iterator[Transaction]:
+def _step(tx: Transaction, in_use: Any) -> Iterator[Transaction]:
     """It ends as a reading transaction does, without its settings and temporary views."""
-    tx.sql("SAVEPOINT birchdb_step")
-    try:
-        yield tx
-    except Exception:
-        with suppress(Exception):  # The first error is the one to report.
-            _undo_step(tx)
-        raise
-    _undo_step(tx)
+    with in_use:
+        tx.sql("SAVEPOINT birchdb_step")
+        try:
+            yield tx
+        except Exception:
+            with suppress(Exception):  # The first error is the one to report.
+                _undo_step(tx)
+            raise
+        _undo_step(tx)
 
 
 def _undo_step(tx: Transaction) -> None:
