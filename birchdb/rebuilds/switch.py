@@ -59,8 +59,9 @@ def switch(writer: Writer, new: Access, expected: Clocks, *, keeps_merges: bool)
     summary_of(writer).copy_pages(summary_of(new))
     changes = switching.changed_views(tx, old, layout)
     with reshaping(tx) as reshaper:
-        for view in sorted(changes.keys() & {f"{old.prefix}_labels", f"{old.prefix}_rows"}):
-            reshaper.hold(view)
+        if changes.keys() & {f"{old.prefix}_labels", f"{old.prefix}_rows"}:
+            for view in sorted(changes):  # All, since a reader may join another to those.
+                reshaper.hold(view)
         switching.replace_contents(new.tx, new.record, tx, old, reshaper)
         if layout.tracks_rows:
             writer.rows.index_by_entry()

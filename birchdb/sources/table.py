@@ -19,6 +19,7 @@ from birchdb.sources.tabular import Chunk, TabularSource, Wanted
 from birchdb.sources.tally import Tally
 from birchdb.sources.values import BadValueError, without
 from birchdb.store.db import packing, user_values
+from birchdb.store.db.dialects import dialect
 from birchdb.store.db.transaction import Transaction
 from birchdb.store.source_tables import SourceTable
 
@@ -57,6 +58,10 @@ class TableSource(TabularSource):
     def _has_baskets(self) -> bool:
         return self._baskets
 
+    @property
+    def _keeps_types(self) -> bool:
+        return dialect(self.table.tx).keeps_types
+
     def _role(self, position: int) -> str | None:
         column = self._described[position]
         return column.role if column.is_readable else "no right to read it"
@@ -65,12 +70,12 @@ class TableSource(TabularSource):
         column = self._described[position]
         kind = _KINDS.get(column.type_name, column.kind)
         is_open = kind == "text" or column.type_name in ("text", "blob", "bytea", "json", "jsonb")
-        is_open |= kind == "other" and not self.table.tx.is_postgres
+        is_open |= kind == "other" and not self._keeps_types
         return None if is_open and not self._baskets else Column(column.name, kind, column.width)
 
     def _needs_sample(self, position: int) -> bool:
         """SQLite keeps $5 in a column of numbers."""
-        is_loose = not self.table.tx.is_postgres and self._described[position].kind == "number"
+        is_loose = not self._keeps_types and self._described[position].kind == "number"
         return is_loose or super()._needs_sample(position)
 
     def _sampled(self, position: int, tally: Tally) -> Column:

@@ -45,14 +45,21 @@ def upgrade(store: Store) -> None:
             if before:  # Every transaction on a tree starts by reading these, in this order.
                 dialect(tx).shut_out(["birchdb_trees", version.TABLE])
             dialect(tx).create_schema()
+            were_broken = dialect(tx).broken_views()
             notes = _run_revisions(store, tx)
             if before:
                 _renew_views(tx)
                 dialect(tx).hand_over()
+                notes += [
+                    f"view {view} no longer works, since birchdb's views have gained columns "
+                    f"({reason}); define it again with the columns named"
+                    for view, reason in dialect(tx).broken_views().items()
+                    if view not in were_broken
+                ]
     except DeniedError as error:
         if not before:
             advice = "; name a schema that this role may create in, with --schema"
-            raise StorageError(f"{error}{advice * store.is_postgres}") from error
+            raise StorageError(f"{error}{advice * store.has_schemas}") from error
         raise StorageError(
             f"{store.address} has the older format {before}, and this job may not migrate it "
             f"({error}). Nothing was changed; run birchdb upgrade on it once, as its owner"

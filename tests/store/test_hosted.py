@@ -19,6 +19,7 @@ from tests.durability.scenarios import TREE, blobs, fill_table
 from tests.durability.taps import tapped
 from tests.durability.trials import require_totals
 from tests.sql import open_plain, query, scalar
+from tests.store.readers import reader_arriving
 
 ODD_SETTINGS = {
     "DateStyle": "'SQL, DMY'",
@@ -92,6 +93,16 @@ def test_a_wait_ends_by_lock_timeout_and_not_statement_timeout(postgres_url, new
     with closing(open_plain(postgres_url)) as rival:
         rival.execute("BEGIN; SELECT FROM birchdb_trees FOR UPDATE")
         require_refusal(command("cluster", url, TREE, "--lock-timeout", 0.6), "busy for 0.6 s")
+
+
+def test_a_reader_that_comes_during_a_rebuilds_commit_waits_for_it(postgres_url):
+    fill_table(postgres_url, blobs(60, 1))
+    assert command("run", postgres_url, "t", "--query", "TABLE points", "-k", 3).code == 0
+    reading = "SELECT count(*) FROM t_clusters JOIN t_labels USING (cluster_id)"
+    with reader_arriving(postgres_url, "DELETE FROM birchdb_labels", reading) as answers:
+        result = command("rebuild", postgres_url, "t", "--key", "id", "--columns", "a")
+    assert result.code == 0, result
+    assert answers == [60]
 
 
 def test_a_lock_is_renewed_with_no_transaction_open(postgres_url, monkeypatch):

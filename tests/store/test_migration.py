@@ -5,6 +5,7 @@ import os
 from contextlib import closing, contextmanager, nullcontext
 
 import pytest
+from alembic.script import ScriptDirectory
 from sqlalchemy import inspect
 
 import birchdb
@@ -13,6 +14,7 @@ from birchdb.store.schema import version
 from tests.durability.processes import Child, command, require_refusal
 from tests.sql import is_postgres, open_plain, query, scalar
 from tests.store import released
+from tests.store.readers import reader_arriving
 from tests.store.released import READER, ROWS, TREES
 from tests.store.trial_revision import TRIAL, trial_revision
 
@@ -196,6 +198,30 @@ def test_what_users_have_put_on_views_or_in_their_place_lasts(old_url, trial, ca
     assert "wide_runs is not birchdb's" in caplog.text
 
 
+def test_a_view_that_a_new_column_breaks_is_named(tmp_path, trial, caplog):
+    url = str(tmp_path / "old.db")
+    released.load(url, tmp_path)
+    names = ", ".join(view_columns(url)["keyed_labels"])
+    query(
+        url,
+        f"CREATE VIEW counted({names}) AS SELECT * FROM keyed_labels",
+        "CREATE VIEW never_worked AS SELECT * FROM missing",
+    )
+    with birchdb.connect(url) as db:
+        db.upgrade()
+    assert "view counted no longer works" in caplog.text
+    assert caplog.text.count("no longer works") == 1
+
+
+def test_a_reader_that_comes_during_a_migration_waits_for_it(postgres_url, tmp_path):
+    released.load(postgres_url, tmp_path)
+    reading = "SELECT count(*) FROM keyed_clusters JOIN keyed_labels USING (cluster_id)"
+    with reader_arriving(postgres_url, "ADD COLUMN", reading) as answers:
+        result = command("upgrade", postgres_url)
+    assert result.code == 0, result
+    assert answers == [scalar(postgres_url, reading)] != [0]
+
+
 def test_damaged_trees_do_not_hold_back_the_others(old_url, trial):
     query(old_url, "UPDATE birchdb_trees SET layout = '[]', policy = '7' WHERE name = 'wide'")
     number = scalar(old_url, "SELECT tree_id FROM birchdb_trees WHERE name = 'basket'")
@@ -218,3 +244,10 @@ def test_migrations_import_nothing_from_the_package():
         for node in ast.walk(ast.parse(path.read_bytes())):
             if isinstance(node, ast.Import | ast.ImportFrom):
                 assert "birchdb" not in ast.unparse(node), path
+
+
+def test_revisions_are_numbered_in_one_chain():
+    scripts = list(ScriptDirectory(str(version.MIGRATIONS)).walk_revisions())[::-1]
+    numbers = [f"{number:04}" for number in range(1, len(version.REVISIONS) + 1)]
+    assert version.REVISIONS == numbers == [script.revision for script in scripts]
+    assert [script.down_revision for script in scripts] == [None, *numbers[:-1]]

@@ -14,6 +14,7 @@ class Postgres:
     pays_by_value = False
     drops_indexes_freely = False  # It would block readers.
     has_booleans = True
+    keeps_types = True  # A column holds only values of its type, and times are not text.
     differs = "IS DISTINCT FROM"
     locking = """SELECT locked.*, ({also} FOR UPDATE) FROM ({query} FOR UPDATE) locked"""
     # Of a tree newer than its statistics, it would run an IN's query for each row.
@@ -55,7 +56,19 @@ class Postgres:
         self._tx.sql(query, [f"{self._tx.schema} {name}"])
 
     def shut_out(self, tables: Sequence[str]) -> None:
+        """And birchdb's views first, as a reader locks them, or the two would deadlock."""
+        query = """SELECT c.relname::text FROM pg_class c
+            JOIN pg_namespace s ON s.oid = c.relnamespace AND s.nspname = ?
+            JOIN birchdb_trees t ON obj_description(c.oid, 'pg_class') = 'birchdb ' || t.uid
+            WHERE c.relkind = 'v' ORDER BY 1"""
+        for (view,) in self._tx.sql(query, [self._tx.schema]).fetchall():
+            self.hold_view(view)
         self._tx.sql(f"LOCK TABLE {', '.join(tables)}")
+
+    def hold_view(self, view: str) -> None:
+        """This changes nothing. LOCK TABLE would take the view's tables with it."""
+        full_name = f"{quote(self._tx.schema or '')}.{quote(view)}"
+        self._tx.sql(f"ALTER VIEW IF EXISTS {full_name} RESET (check_option)")
 
     def hand_over(self) -> None:
         grants.hand_over(self._tx)
@@ -79,9 +92,9 @@ class Postgres:
         cursor = self._tx.sql(f"SELECT * FROM ({query}) q LIMIT 0")
         return {column.name: column.type_code for column in cursor.description}
 
-    def broken_by(self, dropped: str) -> str | None:
-        """The server itself refuses to drop what a view needs."""
-        return None
+    def broken_views(self, mentioning: str = "") -> dict[str, str]:
+        """The server itself refuses whatever would break one."""
+        return {}
 
     def avoid(self, plan: str) -> None:
         """Keep the planner from a "sort" or a "seqscan", which it picks for want of statistics."""
@@ -98,7 +111,7 @@ class SQLite:
     rows_per_fetch = 200
     pays_by_value = True  # For each value that is bound.
     drops_indexes_freely = True
-    has_booleans = False
+    has_booleans = keeps_types = False
     differs = "IS NOT"
     locking = "{query}"  # A writer is alone already.
     among = "{value} IN ({query})"
@@ -126,16 +139,16 @@ class SQLite:
         for statement in (f"DROP VIEW IF EXISTS main.{quote(name)}", create, *triggers):
             self._tx.sql(statement)
 
-    def broken_by(self, dropped: str) -> str | None:
-        """A view that is left dangling, which would fail the host's every ALTER TABLE RENAME."""
+    def broken_views(self, mentioning: str = "") -> dict[str, str]:
+        """With the reasons. One such view fails the host's every ALTER TABLE RENAME."""
         query = "SELECT name FROM sqlite_master WHERE type = 'view' AND instr(lower(sql), ?)"
-        for (view,) in self._tx.sql(query, [dropped]).fetchall():
+        broken = {}
+        for (view,) in self._tx.sql(query, [mentioning]).fetchall():
             try:
                 self._tx.sql(f"SELECT 1 FROM {quote(view)} LIMIT 0")
             except sqlite3.OperationalError as error:
-                if str(error).lower() == f"no such table: main.{dropped}":
-                    return view
-        return None
+                broken[view] = str(error)
+        return broken
 
     def _needless(self, *_: object) -> None:
         """There is one writer, no roles, and a planner that does without statistics."""

@@ -69,7 +69,7 @@ class _Postgres:
 
     def hold(self, view: str) -> None:
         """A reader locks a view before its tables, so whoever alters both must too."""
-        self._tx.sql(f"ALTER VIEW IF EXISTS {quote(view)} RESET (check_option)")
+        Postgres(self._tx).hold_view(view)
 
     def empty_table(self, old: Table, new: Table) -> None:
         tx, alter = self._tx, f"ALTER TABLE {old.name}"

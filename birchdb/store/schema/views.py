@@ -42,11 +42,12 @@ def drop(tx: Transaction, prefix: str, uid: str) -> None:
     for name in (f"{prefix}_{suffix}" for suffix in SUFFIXES):
         if f"birchdb {uid}" in (dialect(tx).describe(name) or ""):
             tx.sql(f"DROP VIEW {quote(name)}")
-            if view := dialect(tx).broken_by(name):
-                raise ConflictError(
-                    f"nothing was dropped, since view {view} depends on view {name}; "
-                    "drop what depends on the tree first"
-                )
+            for view, reason in dialect(tx).broken_views(name).items():
+                if reason.lower() == f"no such table: main.{name}":
+                    raise ConflictError(
+                        f"nothing was dropped, since view {view} depends on view {name}; "
+                        "drop what depends on the tree first"
+                    )
 
 
 class _Queries:
