@@ -7,6 +7,7 @@ from sqlalchemy import delete, update
 
 from birchdb.store import catalog
 from birchdb.store.catalog import TreeRecord
+from birchdb.store.db.dialects import dialect
 from birchdb.store.db.transaction import Transaction
 from birchdb.store.layout import Layout
 from birchdb.store.marks import KEYED_ROWS
@@ -22,7 +23,9 @@ def keep_rows(tx: Transaction, record: TreeRecord) -> TreeRecord:
     # They are shown until the next labelling replaces them all.
     labels = update(tables.generations).filter_by(tree_id=tree_id)
     tx.execute(labels.values(source=KEYED_ROWS, mark={}))
-    return with_layout(tx, record, layout)
+    record = with_layout(tx, record, layout)
+    dialect(tx).hand_over()
+    return record
 
 
 def with_layout(tx: Transaction, record: TreeRecord, layout: Layout) -> TreeRecord:

@@ -41,7 +41,10 @@ def test_default_privileges_open_nothing_after_a_first_run(postgres_url, new_rol
     assert scalar(stranger_url, "SELECT count(*) FROM customers") == 0
 
     result = command("run", owner_url, "first", "--table", "customers", "-k", 3)
-    assert result.code == 0 and stranger in result.err and "row security" not in result.err
+    assert result.code == 0 and result.err.count(stranger) == 1 and "row security" not in result.err
+    assert "GRANT" in command("info", stranger_url).err
+    result = command("rebuild", owner_url, "first", "--max-entries", 50, "--mode", "append")
+    assert result.code == 0 and stranger not in result.err
     with birchdb.connect(owner_url) as db:
         for name in ("cursor", "categorical", "keyless"):
             file, options = TREES[name]
@@ -114,3 +117,20 @@ def test_a_role_that_was_granted_everything_still_works_after_a_migration(
     released.grow(postgres_url, tmp_path, ROWS, ROWS + 3)
     with birchdb.connect(writer_url) as db:
         assert [db.run(name).ingested.added for name in ("keyed", "keyless")] == [3, 3]
+
+
+def test_a_role_that_ran_a_tree_still_can_once_it_keeps_its_rows(postgres_url, new_role):
+    schema, (writer, writer_url) = scalar(postgres_url, "SELECT current_schema()"), new_role()
+    query(
+        postgres_url,
+        "CREATE TABLE t (id int PRIMARY KEY, at int, a float8)",
+        "INSERT INTO t SELECT i, i, sin(i) FROM generate_series(1, 50) i",
+    )
+    with birchdb.connect(postgres_url) as db:
+        db.run("log", table="t", cursor="at", mode="append", k=2)
+        for kind in ("TABLES", "SEQUENCES"):
+            query(postgres_url, f"GRANT ALL ON ALL {kind} IN SCHEMA {schema} TO {writer}")
+        db.run("log", mode="upsert")
+    query(postgres_url, "UPDATE t SET a = 5, at = 99 WHERE id = 1")
+    with birchdb.connect(writer_url) as db:
+        assert db.run("log").ingested.updated == 1

@@ -20,17 +20,31 @@ _CREATED = """SELECT c.* FROM pg_depend d JOIN pg_class c ON c.oid = d.objid
 _GRANTEE = "CASE grantee WHEN 0 THEN 'PUBLIC' ELSE grantee::regrole::text END"
 
 
-def make_private(tx: Transaction) -> None:
+def make_private(tx: Transaction) -> str | None:
+    """Returns the roles that lost something."""
     query = f"""SELECT c.oid::regclass::text, {_GRANTEE}
         FROM ({_CREATED}) c, aclexplode(c.relacl) WHERE grantee <> c.relowner"""
     granted = [row for row in tx.sql(query).fetchall() if row[0] not in tx.granted_on_purpose]
-    if granted:
-        relations, roles = (", ".join(sorted(set(names))) for names in zip(*granted, strict=True))
-        tx.sql(f"REVOKE ALL ON {relations} FROM {roles}")
-        logging.getLogger("birchdb").info(
-            f"default privileges were not applied to birchdb's new tables and views, which hold "
+    if not granted:
+        return None
+    relations, roles = (", ".join(sorted(set(names))) for names in zip(*granted, strict=True))
+    tx.sql(f"REVOKE ALL ON {relations} FROM {roles}")
+    return roles
+
+
+def before_commit(tx: Transaction) -> None:
+    if roles := make_private(tx):
+        message = (
+            "default privileges were not applied to birchdb's new tables and views, which hold "
             f"rows' values; grant {roles} what is needed"
         )
+        _say_once(tx, logging.INFO, message)
+
+
+def _say_once(tx: Transaction, level: int, message: str) -> None:
+    if message not in tx.reported:
+        tx.reported.add(message)
+        logging.getLogger("birchdb").log(level, message)
 
 
 def report_row_security(tx: Transaction, relation: str, name: str) -> None:
@@ -40,11 +54,9 @@ def report_row_security(tx: Transaction, relation: str, name: str) -> None:
     try:
         tx.new_cursor().execute(f"SELECT FROM {relation} s LIMIT 0", prepare=False)
     except tx.driver.ProgrammingError as error:
-        if error.diag.source_function == "check_enable_rls" and name not in tx.reported:
-            tx.reported.add(name)
-            logging.getLogger("birchdb").warning(
-                f"row security applies to {name}, so only the rows that it lets through are read"
-            )
+        if error.diag.source_function == "check_enable_rls":
+            effect = "only the rows that it lets through are read"
+            _say_once(tx, logging.WARNING, f"row security applies to {name}, so {effect}")
     tx.sql("ROLLBACK TO birchdb")
     tx.sql("RELEASE birchdb")
 

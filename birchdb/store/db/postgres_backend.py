@@ -126,7 +126,7 @@ class PostgresBackend(Backend):
         # This also fails if an error has aborted the transaction, which COMMIT would not.
         transaction, creations = tx.with_deferred(_LAST_QUERY)
         if creations != (facts.get("birchdb_creations") or 0):
-            grants.make_private(tx)
+            grants.before_commit(tx)
         facts["birchdb_creations"] = creations
         try:
             tx.new_cursor().execute("COMMIT", prepare=False)

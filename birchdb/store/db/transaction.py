@@ -69,7 +69,7 @@ class Transaction:
         self.address = address
         self.schema: str | None = "main"  # Where birchdb's tables live, if there is such a place.
         self.granted_on_purpose: set[str] = set()  # New relations that need not be made private.
-        self.reported: set[str] = set()  # Sources that this database's user has been told about.
+        self.reported: set[str] = set()  # What this database's user has been told already.
         self._cursors: list[Callable[[], Any]] = []
         self.deferred: dict[str, tuple[str, Sequence[Any]]] = {}  # By table.
         # What the last statement told besides its answer. Any other may make it untrue.
