@@ -10,7 +10,7 @@ from difflib import get_close_matches
 
 from birchdb.errors import SourceError
 from birchdb.limits import MAX_COLUMN_NAME_LENGTH, MAX_FEATURES
-from birchdb.sources.identifiers import is_identifier_name
+from birchdb.sources.identifiers import CODES, is_identifier_name
 from birchdb.sources.interface import Column, Source
 
 _NOT_NUMERIC = {
@@ -73,13 +73,12 @@ def listing(names: Sequence[str], most: int = 12) -> str:
 
 
 def _reason_to_skip(column: Column, categorical: bool) -> str | None:
-    if column.role:
+    if column.role and not (categorical and column.role == CODES):
         return column.role
     # Among categories, text that is called a number is a count in words, such as `ring_number`.
     is_count = column.kind == "text" and column.name.lower().endswith("number")
-    if (column.kind == "integer" or (categorical and not is_count)) and is_identifier_name(
-        column.name
-    ):
+    is_category = not is_count and (categorical or column.kind == "text")
+    if (column.kind == "integer" or is_category) and is_identifier_name(column.name):
         return "named like an identifier"
     return (_NOT_CATEGORICAL if categorical else _NOT_NUMERIC).get(column.kind)
 

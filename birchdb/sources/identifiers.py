@@ -16,7 +16,7 @@ _THINGS = (
 _IDENTIFIER = re.compile(
     rf"""(.+\ )?(id|uuid|guid|pk|idx|no|nr|nbr|number|zip|zip\ ?code|post(al)?\ ?code
         |ssn|sku|ean|upc|isbn|imei|msisdn|barcode|({_THINGS})\ ?(id|num|no|nr|nbr|number|code|key))
-    | id\ .+ | .+\ key | (.+(?<!\ of)\ )?code | (row\ ?)?index | row(\ ?names?)?
+    | id\ .+ | .+\ key | (row\ ?)?index | row(\ ?names?)?
     | ((home|work|cell|mobile|contact|{_THINGS})\ ?)?(phone|telephone|tel|fax|mobile)(\ \d)?
     | unnamed\ 0(\ \d+)? | index\ level\ \d+ | level\ 0""",
     re.VERBOSE,
@@ -33,15 +33,22 @@ _DATE = re.compile(
     | .+ed\ (at|on) | created | updated | modified""",
     re.VERBOSE,
 )
+_CODE = re.compile(r"(.+(?<! of) )?code")
 _NOT_A_DATE = re.compile(r"\b(days|since|until|before|after|amount|diff|count)\b")
 _FEWEST_COUNTED = 10
 _EARLIEST_SERIAL = 10_000  # 1927.
 
+CODES = "named like a code"
 DATES_AS_NUMBERS = "dates saved as numbers"
 
 
 def is_identifier_name(name: str) -> bool:
     return _IDENTIFIER.fullmatch(_words(name)) is not None
+
+
+def is_code_name(name: str) -> bool:
+    """Such as `region_code`, which is no quantity but a good category."""
+    return _CODE.fullmatch(_words(name)) is not None and not is_identifier_name(name)
 
 
 def is_suspect_name(name: str) -> bool:

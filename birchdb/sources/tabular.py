@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -10,8 +9,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any
 
-import numpy as np
-
+from birchdb.arrays import Floats
 from birchdb.errors import SourceError
 from birchdb.limits import MAX_FEATURES
 from birchdb.sources import identifiers, times, values
@@ -22,6 +20,7 @@ from birchdb.sources.numerals import MissingWords, NumberStyle
 from birchdb.sources.raw import Raw
 from birchdb.sources.read_options import ReadOptions
 from birchdb.sources.tally import Tally
+from birchdb.sources.totals import TotalsGuard, is_labelled_total
 
 BASKET_COLUMN = "items"
 MAX_COLUMNS = 4 * MAX_FEATURES  # Most of a wide file may go unused.
@@ -30,7 +29,6 @@ _VALUES_PER_CHUNK = 2**19
 _SAMPLED_VALUES = 10_000
 _ENOUGH_VALUES = 20
 _NUMERIC = ("integer", "number")
-_TOTAL_LABEL = re.compile(r"\W*((grand|sub) ?)?(totals?|totale|totaal|sum|summe|gesamt)\W*", re.I)
 
 
 @dataclass(frozen=True)
@@ -121,12 +119,20 @@ class TabularSource(ABC):
         as_typed = selection.keys + selection.features * conversion.has_text_features
         style = self._style([step.name for step in conversion.numeric])
         request = Wanted(list(numbers), style, list(rest), list(map(self._position, as_typed)))
-        totals = _TotalsGuard(self, request, conversion.numeric)
+        totals = TotalsGuard(partial(self._numbers, request, conversion.numeric))
         for before, chunk in self._numbered(request):
             columns = [chunk.columns[position] for position in positions]
             batch = conversion.batch(chunk.n_rows, columns, self._blame(before, chunk))
-            totals.check(before, chunk)
+            if conversion.numeric and is_labelled_total(chunk.last_row):
+                if self._options.start:
+                    raise SourceError(f"a totals row can be told only from all of {self.name}")
+                totals.check(before + chunk.n_rows, self._place(before, chunk, chunk.n_rows - 1))
             yield batch
+
+    def _numbers(self, request: Wanted, steps: list[Step]) -> Iterator[Floats]:
+        for before, chunk in self._numbered(request):
+            columns = [chunk.columns[self._position(step.name)] for step in steps]
+            yield side_by_side(steps, chunk.n_rows, columns, self._blame(before, chunk), float)
 
     def _numbered(self, request: Wanted) -> Iterator[tuple[int, Chunk]]:
         """Each chunk, after the number of rows before it."""
@@ -242,6 +248,8 @@ class TabularSource(ABC):
                 role = identifiers.reason_against(
                     name if self.is_named else None, tally.first_numbers()
                 )
+        if not role and column.kind == "integer" and identifiers.is_code_name(name):
+            role = identifiers.CODES
         return replace(column, role=role)
 
     def _sampled(self, position: int, tally: Tally) -> Column:
@@ -272,7 +280,9 @@ class TabularSource(ABC):
         if (column := self._declared(position)) is None:
             return True
         # One null makes pandas store identifiers as floats.
-        is_identifier = column.kind == "number" and identifiers.is_identifier_name(column.name)
+        is_identifier = column.kind == "number" and (
+            identifiers.is_identifier_name(column.name) or identifiers.is_code_name(column.name)
+        )
         return is_identifier or (column.kind in _NUMERIC and self._is_suspect(position))
 
     def _is_suspect(self, position: int) -> bool:
@@ -323,40 +333,3 @@ def _hashes(raw: Raw) -> Any:
     from birchdb.sources.hashes import hash_values
 
     return hash_values(raw)
-
-
-@dataclass
-class _TotalsGuard:
-    """Refuses a last row that is labelled as a total and holds the sums of the others."""
-
-    source: TabularSource
-    request: Wanted
-    steps: Sequence[Step]
-
-    def check(self, before: int, chunk: Chunk) -> None:
-        texts = (value for value in chunk.last_row if isinstance(value, str))
-        if not self.steps or not any(map(_TOTAL_LABEL.fullmatch, texts)):
-            return
-        if self.source._options.start:
-            raise SourceError(f"a totals row can be told only from all of {self.source.name}")
-        n_rows, sums = self._sums
-        last = self._numbers(before, chunk)[-1]
-        is_sum = np.isclose(2 * last, sums, rtol=1e-4, atol=0) & (last != 0)
-        if before + chunk.n_rows == n_rows and is_sum.any():
-            raise SourceError(
-                f"{self.source._place(before, chunk, chunk.n_rows - 1)} is a totals row, which "
-                "would be clustered as if it were data; delete it"
-            )
-
-    def _numbers(self, before: int, chunk: Chunk) -> Any:
-        columns = [chunk.columns[self.source._position(step.name)] for step in self.steps]
-        blame = self.source._blame(before, chunk)
-        return side_by_side(self.steps, chunk.n_rows, columns, blame, np.float64)
-
-    @cached_property
-    def _sums(self) -> tuple[int, Any]:
-        n_rows, sums = 0, 0.0
-        for before, chunk in self.source._numbered(self.request):
-            n_rows += chunk.n_rows
-            sums += np.nansum(self._numbers(before, chunk), axis=0)
-        return n_rows, sums

@@ -2,11 +2,13 @@
 
 import datetime as dt
 import json
+import uuid
 
 import numpy as np
 import pandas as pd
 import polars as pl
 import pytest
+from sqlalchemy import make_url
 
 import birchdb
 from birchdb.errors import SourceError
@@ -146,3 +148,20 @@ def test_a_later_source_in_another_unit_is_refused(db, first, later):
     with pytest.raises(SourceError, match="convert the column"):
         db.ingest("k", pd.DataFrame({"v": [later.format(n) for n in (5, 7)]}))
     assert db.ingest("k", pd.DataFrame({"v": [8, 9.5]})).added == 2
+
+
+def test_columns_that_the_role_may_not_read_are_passed_over(postgres_url):
+    role = f"reader_{uuid.uuid4().hex}"
+    create_table(postgres_url, "a float8, secret text, pay int", [(1.5, "x", 1), (2.5, "y", 2)])
+    ((schema,),) = query(postgres_url, "SELECT current_schema()")
+    query(postgres_url, f"CREATE ROLE {role} LOGIN PASSWORD 'test'")
+    try:
+        query(postgres_url, f"GRANT ALL ON SCHEMA {schema} TO {role}")
+        query(postgres_url, f"GRANT SELECT (a) ON t TO {role}")
+        url = make_url(postgres_url).set(username=role, password="test")
+        with birchdb.connect(url.render_as_string(hide_password=False)) as db:
+            report = db.ingest("k", table="t")
+        assert (report.added, report.skipped_columns["pay"]) == (2, "no right to read it")
+    finally:
+        query(postgres_url, f"DROP OWNED BY {role} CASCADE")
+        query(postgres_url, f"DROP ROLE {role}")

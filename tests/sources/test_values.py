@@ -154,6 +154,8 @@ NAMED = "named like an identifier"
         *((name, SCATTERED, None) for name in ("X", "income", "sales_to_date", "lines_of_code")),
         *((name, COUNT, None) for name in ("week", "day", "education-num", "phone_calls")),
         *((name, SCATTERED, "dates saved as numbers") for name in ("order_date", "CreatedAt")),
+        ("region_code", SCATTERED, "named like a code"),
+        ("CUST_ID", ["C1", "C2"], NAMED),
         ("Date", [45_000.25, 45_001.5], "dates saved as numbers"),
         ("days_since_order_date", SCATTERED, None),
         ("card_id", ["1.23457E+11", "9.8E+12"], NAMED),
@@ -166,6 +168,11 @@ def test_numbers_that_measure_nothing_are_skipped(tmp_path, name, values, reason
     assert skipped(csv_of(tmp_path, values, name)).get(name) == reason
     if not isinstance(values[0], str):
         assert skipped(open_source(pd.DataFrame({"n": 1.5, name: values}))).get(name) == reason
+
+
+def test_a_code_is_a_category(tmp_path):
+    source = open_source(pd.DataFrame({"region_code": [1, 2], "country_code": ["de", "fr"]}))
+    assert choose_columns(source.columns(), categorical=True).skipped == {}
 
 
 def test_a_counter_is_skipped_without_a_header_but_not_in_an_array(tmp_path):
