@@ -83,7 +83,7 @@ def plan_on_stored_rows(tree: OpenTree, wish: Wish) -> Plan | None:
     if not set(value_kinds(plan.layout)) <= set(value_kinds(old)):
         return None
     layout = replace(plan.layout, keys=old.keys, unnamed_columns=old.unnamed_columns)
-    return replace(plan, layout=layout)
+    return replace(plan, layout=replace(layout, units=old.units, is_canonical=old.is_canonical))
 
 
 def from_stored_rows(

@@ -165,3 +165,11 @@ def test_columns_that_the_role_may_not_read_are_passed_over(postgres_url):
     finally:
         query(postgres_url, f"DROP OWNED BY {role} CASCADE")
         query(postgres_url, f"DROP ROLE {role}")
+
+
+def test_a_rebuild_from_stored_rows_keeps_the_units(tmp_path):
+    frame = pd.DataFrame({"id": [1, 2, 3], "share": ["1%", "2%", "4%"], "n": [5, 3, 9]})
+    with birchdb.connect(str(tmp_path / "a.db")) as db:
+        db.run("k", frame, key="id", k=1)
+        db.tree("k").rebuild(exclude="n")
+        assert db.ingest("k", frame.assign(id=[4, 5, 6])).added == 3
