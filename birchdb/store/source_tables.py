@@ -60,6 +60,11 @@ class SourceTable:
         where = "" if condition is _EVERY_ROW else f"WHERE {condition[0]}"
         return int(self.tx.scalar(f"SELECT count(*) FROM {self._relation} s {where}", condition[1]))
 
+    def repeats(self, name: str, most_rows: int | None = None) -> bool:
+        """Whether a column has a value twice, or a null."""
+        rows = self.keys_query([name]) + (f" LIMIT {most_rows}" if most_rows else "")
+        return bool(self.tx.scalar(f"SELECT count(*) - count(DISTINCT k0) FROM ({rows}) r"))
+
     def keys_query(self, names: Sequence[str]) -> str:
         keys = ", ".join(f"{self.key(name)} AS k{index}" for index, name in enumerate(names))
         return f"SELECT {keys} FROM {self._relation} s"

@@ -262,14 +262,15 @@ def test_months_late_rows_are_counted_and_labelled(db, url, key, monkeypatch):
     assert [follow(db, url, lookback="400d").added for _ in range(2)] == [5, 0]
 
 
-def test_a_deletion_does_not_hide_a_late_row(db, url, caplog):
+def test_a_deletion_does_not_hide_a_late_row(db, url):
     query(url, "CREATE TABLE e (at timestamp, a float8, b float8)")
     add_rows(url, "e", map(minute, range(0, 1000, 10)), ROWS[:100])
     db.ingest("t", table="e", cursor="at")
     query(url, f"DELETE FROM e WHERE at = '{minute(100)}'")
     add_rows(url, "e", [minute(115)], ROWS[100:101])
-    assert [db.ingest("t").added for _ in range(2)] == [1, 0]
-    assert "1 counted rows have left table e" in caplog.text
+    with pytest.raises(SourceError, match=r"1 counted rows of table e have gone.*--as-new"):
+        db.ingest("t")
+    assert [db.ingest("t", as_new=True).added, db.ingest("t").added] == [1, 0]
 
 
 @pytest.mark.parametrize("count", [20, 200])
@@ -295,7 +296,8 @@ def test_rows_that_come_and_go_count_once(lite, path):
         ids = [i for i in range(30 * night) if random.random() < 0.8]
         query(path, "DELETE FROM e")
         add_rows(path, "e", [i + 0.5 for i in ids], ROWS[ids])
-        lite.ingest("t", table="e", cursor="at", lookback=1000 if night == 12 else None)
+        lookback = 1000 if night == 12 else None
+        lite.ingest("t", table="e", cursor="at", lookback=lookback, as_new=True)
         shown.update(ids)
         assert lite.tree("t").n <= len(shown)
     query(path, "DELETE FROM e")

@@ -2,6 +2,7 @@
 
 Each read counts the rows of the newest bands and of some older ones in turn, and reads again
 those that differ. It also reads one in turn, since a deletion can hide a late row from a count.
+A band's hashes are those of its lost rows, and then those of the others in the cursor's order.
 """
 
 from bisect import bisect_right
@@ -13,6 +14,7 @@ from typing import Any
 
 import numpy as np
 
+from birchdb.changes.cursor.moves import Departures
 from birchdb.changes.cursor.pairing import Pairing, partners_among
 from birchdb.changes.cursor.reader import NO_ROWS, Piece, Reader
 from birchdb.changes.cursor.state import CursorState
@@ -112,13 +114,17 @@ class BandHashes:
 class Bands:
     """One read's look at them. It changes `state.bands` in place."""
 
-    def __init__(self, reader: Reader, state: CursorState, hashes: BandHashes, done: int) -> None:
+    def __init__(
+        self, reader: Reader, state: CursorState, hashes: BandHashes, done: int, gone: Departures
+    ) -> None:
         self._reader, self._state, self._hashes = reader, state, hashes
+        self._departures = gone
+        self._out_of_order: set[int] = set()
         self._bands = state.bands
         self._unknown = [band for band in range(len(state.bands)) if band not in hashes]
         self._n_done = done
         self._next_band = state.next_band
-        self.n_recovered = self.n_kept = self.n_changed = self.n_holes = 0
+        self.n_recovered = self.n_kept = self.n_changed = 0
         # Of the bands that had only a count: their rows, those too many, and those too few.
         self.n_adopted = self.n_late = self.n_missing = 0
 
@@ -131,14 +137,15 @@ class Bands:
             recovered=self._state.recovered + self.n_recovered,
         )
 
-    def extend(self, floor: Any, hashes: Hashes, n_present: int) -> None:
+    def extend(self, floor: Any, lost: Hashes, present: Hashes) -> None:
         """With the rows from this value on, as the floor rises past them."""
         last = len(self._bands) - 1
         earlier = self._hashes[last] if self._bands else NO_ROWS
         if not self._bands or len(earlier) >= BAND_ROWS:
             self._bands.append([floor, 0])
             last, earlier = last + 1, NO_ROWS
-        self._keep(last, np.concatenate([earlier, hashes]), self._bands[last][1] + n_present)
+        count = self._bands[last][1] + len(present)
+        self._keep(last, np.concatenate([lost, earlier, present]), count)
 
     def admit(self, piece: Piece) -> Any:
         """Rows from an integer cursor's gaps. Returns which are new; one may only have returned."""
@@ -155,10 +162,11 @@ class Bands:
                 self._hashes[band] = added
             else:
                 self._keep(band, added, self._bands[band][1])
+                self._out_of_order |= {band} if self._reader.may_move_unseen else set()
         return is_new
 
     def late_rows(self, lookback: float | None, n_in_window: int, *, everywhere: bool) -> Found:
-        every, due = range(len(self._bands)), set(self._unknown)
+        every, due = range(len(self._bands)), {*self._unknown, *self._out_of_order}
         if not every:
             return
         has_excess = sum(band[1] for band in self._bands) + n_in_window > self._n_done
@@ -174,13 +182,13 @@ class Bands:
         for band in sorted(due):
             yield from self._read_again(band, has_excess)
 
-    def has_any(self, places: Hashes, lowest_key: int | None) -> Any:
-        """Which of these keys were counted before this read."""
+    def has_any(self, places: Hashes, lowest_key: int | None, shift: int) -> Any:
+        """Which of these places were counted before this read, but for their lowest bits."""
         known, order = np.zeros(len(places), bool), np.argsort(places)
-        ordered = places[order]
+        ordered = places[order] >> shift
         for band, (_, _, *top_key) in enumerate(self._bands):
             if lowest_key is None or top_key in ([], [None]) or top_key[0] >= lowest_key:
-                counted = self._hashes.before(band)[:, 0]
+                counted = self._hashes.before(band)[:, 0] >> shift
                 at = np.searchsorted(ordered, counted).clip(max=len(places) - 1)
                 known[order[at[ordered[at] == counted]]] = True
         return known
@@ -196,7 +204,11 @@ class Bands:
         self._bands[band][1:] = count, self._reader.top_key
 
     def _miscounted_in_turn(self) -> Iterator[int]:
-        counts = np.array([band[1] for band in self._bands])
+        counts, reader = np.array([band[1] for band in self._bands]), self._reader
+        is_blind = reader.may_move_unseen and not reader.has_unique_identifier
+        if is_blind and reader.table.has_any(reader.beyond(self._state.top)):
+            yield from self._miscounted(0, len(counts))  # A new row may have come from any of them.
+            return
         newest = max(len(counts) - 1 - int(np.searchsorted(counts[::-1].cumsum(), COUNTED_ROWS)), 0)
         yield from self._miscounted(newest, len(counts))
         first = self._next_band if self._next_band < newest else 0
@@ -244,11 +256,16 @@ class Bands:
         pairing = Pairing.of(now, counted)
         self.n_kept += pairing.n_kept
         self.n_changed += pairing.n_changed
-        self.n_holes += min(int(pairing.has_hole.sum()), max(count - pairing.n_kept, 0))
+        was_there = np.arange(len(counted)) >= len(counted) - count
+        self._departures.note(counted, pairing.is_gone, was_there, has_older=self._has_older(band))
         self._bands[band][1] = len(now)
-        if pairing.n_kept < len(now):
-            self._keep(band, np.concatenate([counted[pairing.is_gone], now]), len(now))
+        hashes = np.concatenate([counted[pairing.is_gone], now])
+        if not np.array_equal(hashes, counted):
+            self._keep(band, hashes, len(now))
         return pairing.is_new
+
+    def _has_older(self, band: int) -> bool:
+        return any(each[1] for each in self._bands[:band])
 
     def _adopt(self, band: int, now: Hashes, has_excess: bool) -> Any:
         """Its rows are taken to be the counted ones, unless the labels know better."""
@@ -256,6 +273,7 @@ class Bands:
         self._keep(band, now, len(now))
         self.n_adopted += len(now) - len(from_gaps)
         self.n_missing += max(-excess, 0)
+        self._departures.n_holes += max(-excess, 0) * self._has_older(band)
         places = self._hashes.labelled_places if excess or has_excess else None
         is_new, is_given = np.zeros(len(now), bool), np.isin(now[:, 1], from_gaps[:, 1])
         if places is None or not len(places):

@@ -32,11 +32,6 @@ class Pairing:
     def is_gone(self) -> Flags:
         return self.partners < 0
 
-    @property
-    def has_hole(self) -> Flags:
-        """The counted rows that are gone while an older one stays, unlike those cleared by age."""
-        return self.is_gone & (np.cumsum(~self.is_gone) > 0)
-
 
 def partners_among(values: Hashes, others: Hashes) -> Ints:
     """For each value the position of an equal among the others, each of which serves once."""

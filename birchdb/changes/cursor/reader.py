@@ -1,9 +1,10 @@
 """A table's rows in the cursor's order, each with the two hashes by which it is known again.
 
-A row's place is its key, or else its cursor value. Its digest is of its cursor, key and values.
-Both are stored, and are the same on both databases.
+A row's place is its key, or else its cursor value with any identifier. Its digest is of its cursor,
+key and values. Both are stored, and are the same on both databases.
 """
 
+import re
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -19,7 +20,7 @@ from birchdb.changes.cursor.state import CursorState, kind_of_cursor, magnitude,
 from birchdb.changes.digests import Hashes, hashes_of, row_hashes
 from birchdb.encoding.plan import has_columns
 from birchdb.errors import SourceError
-from birchdb.sources.columns import match_columns
+from birchdb.sources.columns import is_identifier_name, match_columns
 from birchdb.sources.interface import Batch, Selection
 from birchdb.sources.table import TableSource
 from birchdb.sources.values import objects
@@ -27,7 +28,9 @@ from birchdb.store.layout import Key
 from birchdb.store.source_tables import Condition
 
 NO_ROWS: Hashes = np.empty((0, 2), np.uint64)
+CURSOR_BITS = 16  # Of a place with an identifier, which has the higher ones.
 _SAMPLE_ROWS = 1000
+_OF_A_CHANGE = re.compile("version|revision|change|update|modif", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -55,6 +58,9 @@ class Reader:
         self.exact_keys = state.exact_keys or state.top is None
         self.top_key = state.top_key
         self.can_move = bool(digested.keys) and column not in digested.keys
+        self.may_move_unseen = not digested.keys and may_be_updated(column)
+        self.identifier = state.identifier if state.identifier in self.table.columns else None
+        self.has_unique_identifier = bool(self.identifier) and not state.identifier_repeats
         self.carried = carried if carried and self._is_ours(carried) else None
         self._selection = replace(selection, keys=(column,)) if self.carried else selection
         self._fields = source.fields(self._selection)
@@ -83,7 +89,8 @@ class Reader:
         source, table, column = self.source, self.table, self.column
         size, first = source.rows_at_once(self._selection), self._n_read
         ranked = [table.rank(column)] if self.kind == "text" and not descending else []
-        fields = [*self._fields, *self._others, *ranked, table.cursor(column)]
+        named = [table.key(self.identifier)] if self.identifier else []
+        fields = [*self._fields, *self._others, *named, *ranked, table.cursor(column)]
         for rows in table.read_along(
             column, condition, fields, min(size, most or size), descending=descending
         ):
@@ -99,7 +106,11 @@ class Reader:
                 highest = int(keys.max())
                 self.top_key = highest if self.top_key is None else max(self.top_key, highest)
             self._take_sample(batch)
-            yield Piece(batch, self._hashes(digested, cursors), cursors, ranks)
+            hashes = self._hashes(digested, cursors)
+            if named:
+                names = hashes_of([objects([str(row[-2 - len(ranked)]) for row in rows])])
+                hashes[:, 0] = (names << CURSOR_BITS) + hashes[:, 0] % 2**CURSOR_BITS
+            yield Piece(batch, hashes, cursors, ranks)
 
     def _take_sample(self, batch: Batch) -> None:
         """The lowest hashes, which does not depend on the order in which rows are read."""
@@ -123,6 +134,11 @@ class Reader:
 
     def mixed_types(self) -> SourceError:
         return SourceError(f"the cursor {self.column!r} mixes values of several types")
+
+
+def may_be_updated(cursor: str) -> bool:
+    """A row keeps its id."""
+    return not is_identifier_name(cursor) or bool(_OF_A_CHANGE.search(cursor))
 
 
 def integer_keys(batch: Batch) -> Any:

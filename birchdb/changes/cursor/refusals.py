@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 from birchdb.changes.cursor.bands import BandHashes, Found
+from birchdb.changes.cursor.moves import Moves
 from birchdb.changes.cursor.reader import Reader, integer_keys
 from birchdb.changes.cursor.state import CursorState
 from birchdb.changes.cursor.window import Follower
@@ -33,13 +34,14 @@ class Inspection:
         self._name = reader.source.name
         self._places: list[Hashes] = []  # Of the rows taken for new.
         self._lowest_key: int | None = None
-        self._n_new = 0
+        self._moves = Moves(reader, follower.departures)
 
     def watching(self, found: Found) -> Found:
         reader = self._reader
         is_checked = self._start.top is not None and bool(reader.digested.keys)
         for batch, hashes in found:
-            self._n_new += len(batch)
+            if reader.may_move_unseen and self._start.top is not None and len(batch):
+                self._moves.watch(batch, hashes)
             if is_checked and len(batch):
                 self._places.append(hashes[:, 0].copy())
                 if (keys := integer_keys(batch)) is not None:
@@ -61,11 +63,10 @@ class Inspection:
         if follower.is_unfamiliar and (
             bands.n_adopted or n_changed + n_again > follower.n_kept + bands.n_kept
         ):
-            by_key = _CONVERT if can_move else "load it into a new tree by its key, with no cursor"
             raise RefilledError(
                 f"{self._name} has none of the rows last read, and others in their places. Nothing "
                 "was changed. If it was emptied and filled again with new rows, pass --as-new; "
-                f"if its rows change, {by_key}"
+                f"if its rows change, {self._to_follow}"
             )
         if can_move and (count := n_again + follower.n_changed):
             raise SourceError(
@@ -78,18 +79,44 @@ class Inspection:
                 "past the cursor now. Nothing was changed. If they were deleted, pass --as-new "
                 f"once; if rows get updated, {_CONVERT}"
             )
+        if not self._load.options.as_new:
+            self._require_no_moves()
         self._load.report.late = bands.n_late
         return self._warnings(n_changed)
+
+    def _require_no_moves(self) -> None:
+        if count := self._moves.count(self._were_counted, self._bands.n_missing):
+            what = "have gone, and may be among its new ones"
+            if self._reader.has_unique_identifier:
+                what = f"have come again under another {self._reader.column!r}"
+            raise SourceError(
+                f"{count:,} counted rows of {self._name} {what}, and the tree has no key. Nothing "
+                f"was changed. If rows get updated, {self._to_follow}; if these are other rows, "
+                "pass --as-new"
+            )
+
+    @property
+    def _to_follow(self) -> str:
+        reader = self._reader
+        if reader.can_move:
+            return _CONVERT
+        own = reader.identifier if reader.has_unique_identifier else None
+        own = own if reader.may_move_unseen else reader.column
+        key = ",".join(reader.digested.keys) or own or "COLUMN"
+        return f"run `birchdb rebuild` on the tree with --key {key}"
 
     def _n_met_again(self) -> int:
         if not (self._reader.can_move and self._places):
             return 0
         places = np.concatenate(self._places)
-        is_known = np.isin(places, self._follower.counted[:, 0])
-        is_known |= self._bands.has_any(places, self._lowest_key)
+        is_known = self._were_counted(places, 0)
         if self._bands.n_missing and (labelled := self._hashes.labelled_places) is not None:
             is_known |= np.isin(places, labelled)
         return int(is_known.sum())
+
+    def _were_counted(self, places: Hashes, shift: int) -> Any:
+        in_window = np.isin(places >> shift, self._follower.counted[:, 0] >> shift)
+        return in_window | self._bands.has_any(places, self._lowest_key, shift)
 
     def _may_have_moved(self) -> bool:
         """Out of a band that had only a count, with no labels to tell by."""
@@ -101,21 +128,14 @@ class Inspection:
     def _warnings(self, n_changed: int) -> list[str]:
         reader, name, warnings = self._reader, self._name, []
         if late := self._bands.n_late:
-            how = _CONVERT if reader.can_move else "load the table into a new tree"
+            how = _CONVERT if reader.can_move else "run `birchdb rebuild --sources-only`"
             warnings.append(
                 f"{late:,} rows of {name} arrived far behind the cursor before this tree kept "
                 f"its rows' hashes, and cannot be told from counted ones; to count them, {how}"
             )
         if n_changed:
-            how = _CONVERT if reader.can_move else "use a new tree with a key and no cursor"
             warnings.append(
                 f"{n_changed:,} rows of {name} have changed, and the tree keeps their first "
-                f"values; to follow changes, {how}"
-            )
-        n_holes = self._follower.n_holes + self._bands.n_holes
-        if n_holes and self._n_new and not reader.digested.keys and reader.kind != "integer":
-            warnings.append(
-                f"{n_holes:,} counted rows have left {name}, and stay in the tree; if they were "
-                "updated and not deleted, load the table into a new tree with --key"
+                f"values; to follow changes, {self._to_follow}"
             )
         return warnings

@@ -25,6 +25,7 @@ _POSITION = (
     "lost",
     "digested",
     "exact_keys",
+    "identifier",
     "gaps",
 )
 
@@ -42,6 +43,8 @@ class CursorState:
     # The features, keys and weight in those digests. A tree that merges this one may use others.
     digested: list[list[str]] | None = None
     exact_keys: bool = False  # Format 0001 digested SQLite's real keys at 15 digits.
+    identifier: str | None = None  # Of a table without a key. It is part of each row's place.
+    identifier_repeats: bool = False  # So it has turned out to be none.
     gaps: str = ""
     # Under the floor: each band's lowest value, its rows at the last look, and its `top_key`.
     bands: list[list[Any]] = field(default_factory=list)

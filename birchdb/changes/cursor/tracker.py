@@ -12,7 +12,8 @@ import numpy as np
 from birchdb.changes.change import Change
 from birchdb.changes.cursor.bands import BandHashes, Found, reading_beside
 from birchdb.changes.cursor.conversion import convert, is_asked_to_convert
-from birchdb.changes.cursor.reader import Reader
+from birchdb.changes.cursor.moves import identifier_of
+from birchdb.changes.cursor.reader import Reader, may_be_updated
 from birchdb.changes.cursor.recognition import find_mark, require_uncounted
 from birchdb.changes.cursor.refusals import Inspection, RefilledError
 from birchdb.changes.cursor.state import CursorState
@@ -104,7 +105,9 @@ class CursorTracker:
         mark = find_mark(self.tree, self.found, by_rows=False)
         assert mark and mark.cursor
         state, has_keys = CursorState(**mark.cursor), bool(self.tree.record.shape.keys)
-        blank = CursorState(state.column, state.lookback, digested=state.digested)
+        blank = CursorState(
+            state.column, state.lookback, digested=state.digested, identifier=state.identifier
+        )
         last, reading = position_of(mark.source) or {}, self._reading
         start = replace(blank, **last.get("cursor", {}), recovered=last.get("recovered", 0))
         # Only an ingest finds rows in the bands, and one without a key may have a label already.
@@ -183,12 +186,17 @@ class _Follow:
         state = CursorState(**mark.cursor) if mark.cursor else CursorState(column)
         if state.column.casefold() != column.casefold() or (mark.rows_done and not mark.cursor):
             how = f"by the cursor {state.column!r}" if mark.cursor else "without a cursor"
-            raise SourceError(f"{source.name} has been read {how}; keep to that, or use a new tree")
+            raise SourceError(
+                f"{source.name} has been read {how}; keep to that, or run `birchdb rebuild` on "
+                f"the tree with --cursor {column}"
+            )
         if not state.exact_keys and str(state.top).startswith(("b'", 'b"')):
             raise SourceError(
                 f"an earlier release misread the cursor {column!r} of {source.name}, and may have "
                 "counted rows twice; load the table into a new tree"
             )
+        if state.top is None and not self._load.plan.selection.keys and may_be_updated(column):
+            state = replace(state, identifier=identifier_of(source, column))
         return state if options.lookback is None else replace(state, lookback=options.lookback)
 
     def _read(self, source: TableSource) -> _Reading:

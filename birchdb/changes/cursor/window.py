@@ -19,6 +19,7 @@ import numpy as np
 from birchdb.arrays import Ints
 from birchdb.changes.cursor.bands import BandHashes, Bands, Found
 from birchdb.changes.cursor.gaps import Gaps
+from birchdb.changes.cursor.moves import Departures
 from birchdb.changes.cursor.pairing import Pairing
 from birchdb.changes.cursor.reader import NO_ROWS, Piece, Reader
 from birchdb.changes.cursor.state import CursorState, magnitude, packed, reach, storable, unpacked
@@ -41,7 +42,8 @@ class Follower:
     ) -> None:
         self._reader = reader
         self._state = state = state.for_table(reader.table, reader.column)
-        self.bands = Bands(reader, state, hashes, done) if hashes is not None else None
+        self.departures = Departures()
+        self.bands = None if hashes is None else Bands(reader, state, hashes, done, self.departures)
         self._gaps = Gaps(unpacked(state.gaps).view(np.int64).cumsum().reshape(-1, 2))
         self.counted = unpacked(state.seen).reshape(-1, 2)  # The window as the last read left it.
         self._cursors: list[Any] = []
@@ -52,7 +54,7 @@ class Follower:
         self._kept = 0
         self._newest = NO_ROWS[:, 0]  # A short export is likely to have these rows.
         self.is_unfamiliar = False  # The table has none of the window's rows that it last had.
-        self.n_kept = self.n_changed = self.n_holes = 0
+        self.n_kept = self.n_changed = 0
         self.places_there = NO_ROWS[:, 0]  # Of the counted rows that the window still has.
         self.top_key_behind: int | None = None  # Of the rows up to the old top.
         self.can_snapshot = False
@@ -98,6 +100,7 @@ class Follower:
                 [digested.weight] if digested.weight else [],
             ],
             exact_keys=reader.exact_keys,
+            identifier_repeats=bool(reader.identifier) and not reader.has_unique_identifier,
             top_key=reader.top_key,
             sample=np.union1d(reader.sample, self._newest).tolist(),
             gaps=packed(np.diff(self._gaps.ranges.ravel(), prepend=0)),
@@ -123,7 +126,8 @@ class Follower:
             # Among familiar rows, one in a place that has stood empty is new: an id can be reused.
             pairing = Pairing.of(now, counted, was_there | self.is_unfamiliar)
             self.n_kept, self.n_changed = pairing.n_kept, pairing.n_changed
-            self.n_holes = int((pairing.has_hole & was_there).sum())
+            has_older = self._reader.may_move_unseen and self._has_rows_under(state.floor)
+            self.departures.note(counted, pairing.is_gone, was_there, has_older=has_older)
             self.places_there = now[~pairing.is_new, 0]
             following = np.where(pairing.is_gone, len(now), pairing.partners)
             self._lost_before = np.minimum.accumulate(following[::-1])[::-1][pairing.is_gone]
@@ -131,6 +135,9 @@ class Follower:
             for piece in pieces if is_new.any() else ():
                 rows, is_new = is_new[: len(piece.batch)], is_new[len(piece.batch) :]
                 yield piece.batch[rows], piece.hashes[rows]
+
+    def _has_rows_under(self, floor: Any) -> bool:
+        return floor is not None and self._reader.table.has_any(self._reader.between(None, floor))
 
     def _in_gaps(self) -> Found:
         reader, gaps = self._reader, self._gaps
@@ -162,8 +169,7 @@ class Follower:
             self._gaps = self._gaps.with_those_between(passed)
         hashes = np.concatenate(self._hashes)
         if self.bands:
-            leaving = np.insert(hashes[:cut], self._lost_before[is_under], self._lost[is_under], 0)
-            self.bands.extend(state.floor, leaving, cut)
+            self.bands.extend(state.floor, self._lost[is_under], hashes[:cut])
         # Those just before the new floor may tie with it, so they are kept on both sides.
         stays = self._lost_before >= max(cut, 1)
         self._lost, self._lost_before = self._lost[stays], self._lost_before[stays] - cut

@@ -1,0 +1,76 @@
+"""Whether rows without a key have only moved past the cursor, as updated rows do.
+
+Such a row leaves its place, and seems new. An identifier column shows that it was counted. Without
+one, any row that has left may be among the new ones, unless it was of the oldest and its values
+have not come back.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from birchdb.arrays import Flags
+from birchdb.changes.append.evidence import chance_of_rows, repeat_rate
+from birchdb.changes.cursor.pairing import partners_among
+from birchdb.changes.cursor.reader import CURSOR_BITS, NO_ROWS, Reader
+from birchdb.changes.digests import Hashes
+from birchdb.sources.columns import is_identifier_name
+from birchdb.sources.interface import Batch
+from birchdb.sources.table import TableSource
+
+_SAMPLE_ROWS = 10_000
+
+
+def identifier_of(source: TableSource, cursor: str) -> str | None:
+    """A column that is named as one, and differs in each of the first rows."""
+    table = source.table
+    names = (name for name, column in table.columns.items() if column.is_readable)
+    others = (name for name in names if name.casefold() != cursor.casefold())
+    named = filter(is_identifier_name, others)
+    return next((name for name in named if not table.repeats(name, _SAMPLE_ROWS)), None)
+
+
+@dataclass
+class Departures:
+    """The counted rows that one read finds gone."""
+
+    hashes: list[Hashes] = field(default_factory=list)
+    n_holes: int = 0  # Those that an older row has outlasted, unlike rows cleared by age.
+
+    def note(self, counted: Hashes, is_gone: Flags, was_there: Flags, *, has_older: bool) -> None:
+        """Of one range of the cursor, in its order."""
+        has_left = is_gone & was_there
+        self.hashes.append(counted[has_left])
+        self.n_holes += int((has_left & (has_older | (np.cumsum(was_there & ~is_gone) > 0))).sum())
+
+
+class Moves:
+    def __init__(self, reader: Reader, departures: Departures) -> None:
+        self._reader, self._departures = reader, departures
+        self._new: list[Hashes] = []
+        self._chance: float | None = None  # That two rows have equal values.
+
+    def watch(self, batch: Batch, hashes: Hashes) -> None:
+        self._new.append(hashes)
+        if self._chance is None:
+            self._chance = chance_of_rows(batch)[1]
+
+    def count(self, were_counted: Callable[[Hashes, int], Flags], n_unhashed: int) -> int:
+        """After the last row. `n_unhashed` rows have gone of which the tree had only a count."""
+        reader, n_holes = self._reader, self._departures.n_holes
+        if not self._new:
+            return 0
+        new = np.concatenate(self._new)
+        if reader.has_unique_identifier:
+            count = int(were_counted(new[:, 0], CURSOR_BITS).sum())
+            if not (count and reader.table.repeats(str(reader.identifier))):
+                return count or min(n_holes, n_unhashed)
+            reader.has_unique_identifier = False
+        # Without an identifier, a digest is the sum of a row's place and the hash of its values.
+        gone = np.concatenate([NO_ROWS, *self._departures.hashes])
+        before, now = gone[:, 1] - gone[:, 0], new[:, 1] - new[:, 0]
+        if n_holes or not (count := int((partners_among(before, now) >= 0).sum())):
+            return n_holes
+        chance = max(self._chance or 0, repeat_rate(before, now))
+        return count * (count > 100 * chance * len(before) * len(now))

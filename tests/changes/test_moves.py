@@ -1,0 +1,116 @@
+"""Without a key, a row whose cursor is updated seems new. It must not count again."""
+
+from datetime import datetime, timedelta
+
+import numpy as np
+import pytest
+
+from birchdb.changes.cursor import bands, window
+from birchdb.errors import SourceError
+from tests.changes.helpers import assert_holds, n_labels, points, table_rows
+from tests.sql import execute_many, query
+
+ROWS = points(400)
+STAMPS = {"timestamp": lambda i: str(datetime(2024, 1, 1) + timedelta(days=i)), "bigint": int}
+SOURCES = {"table": {"table": "e"}, "view": {"table": "v"}, "query": {"query": "SELECT * FROM e"}}
+
+
+@pytest.fixture(autouse=True)
+def small_window(monkeypatch):
+    monkeypatch.setattr(window, "WINDOW_ROWS", 25)
+    monkeypatch.setattr(bands, "BAND_ROWS", 25)
+    monkeypatch.setattr(bands, "COUNTED_ROWS", 10)
+
+
+def add(url, numbers, kind="timestamp", rows=ROWS, names=1000):
+    values = [(f"c{i % names}", STAMPS[kind](i), *rows[i].tolist()) for i in numbers]
+    execute_many(url, "INSERT INTO e VALUES (?, ?, ?, ?)", values)
+
+
+def start(db, url, name, kind="timestamp", source="table", rows=ROWS, count=200):
+    query(url, f"CREATE TABLE e ({name} text, updated_at {kind}, a float8, b float8)")
+    query(url, "CREATE VIEW v AS SELECT * FROM e")
+    add(url, range(count), kind, rows)
+    options = SOURCES[source] | {"cursor": "updated_at"}
+    db.run("t", k=2, batch_size=25, **options)
+    return options
+
+
+@pytest.mark.parametrize(
+    ("name", "kind", "source", "which", "step"),
+    [
+        ("customer_id", "timestamp", "view", "= 'c190'", 1),
+        ("customer_id", "bigint", "query", "= 'c0'", 1),
+        ("customer_id", "timestamp", "table", "<> ''", 1),
+        ("who", "bigint", "table", "= 'c100'", 1),
+        ("who", "timestamp", "query", "= 'c175'", 1),
+        ("who", "timestamp", "view", "= 'c0'", 0),
+        ("who", "timestamp", "table", "<> ''", 0),
+    ],
+)
+def test_an_updated_row_is_refused_and_a_key_follows_it(db, url, name, kind, source, which, step):
+    options = start(db, url, name, kind, source)
+    update = f"UPDATE e SET a = a + {step}, updated_at = '{{}}' WHERE {name} {which}"
+    query(url, update.format(STAMPS[kind](300)))
+    add(url, [301], kind)
+    key = "customer_id" if name == "customer_id" else "COLUMN"
+    with pytest.raises(SourceError, match=rf"birchdb rebuild.*--key {key};.*--as-new"):
+        db.run("t", **options)
+    assert_holds(db.tree("t"), ROWS[:200])
+    db.tree("t").rebuild(key=name)
+    query(url, update.format(STAMPS[kind](302)))
+    assert db.run("t", **options).ingested.mode == "upsert"
+    assert_holds(db.tree("t"), table_rows(url, "e"))
+    assert n_labels(url) == 201
+
+
+def test_a_row_is_missed_at_the_edges_of_bands_and_window(lite, path):
+    start(lite, path, "who", "bigint", count=100)
+    for stamp in (1, 24, 25, 26, 49, 50, 74, 75, 76, 99):
+        query(path, f"UPDATE e SET a = a + 1, updated_at = 500 WHERE updated_at = {stamp}")
+        with pytest.raises(SourceError, match="1 counted rows"):
+            lite.ingest("t")
+        query(path, "DELETE FROM e WHERE updated_at = 500")
+        add(path, [stamp], "bigint")
+
+
+@pytest.mark.parametrize("name", ["customer_id", "who"])
+def test_deleted_rows_are_told_from_updated_ones_by_an_identifier_or_the_user(db, url, name):
+    start(db, url, name)
+    query(url, f"DELETE FROM e WHERE {name} IN ('c60', 'c190')")
+    add(url, range(200, 210))
+    if name == "who":
+        with pytest.raises(SourceError, match=r"2 counted rows.*--as-new"):
+            db.run("t")
+    assert db.run("t", as_new=name == "who").ingested.added == 10
+    for night in range(1, 5):  # The holes are not held against it again.
+        query(url, f"DELETE FROM e WHERE updated_at < '{STAMPS['timestamp'](55 * night)}'")
+        add(url, range(200 + 10 * night, 210 + 10 * night))
+        db.run("t")
+    assert_holds(db.tree("t"), [*ROWS[:210], *ROWS[210:250]])
+
+
+@pytest.mark.parametrize(
+    ("name", "names", "rows"),
+    [("who", 1000, ROWS), ("who", 1000, np.sign(ROWS)), ("store_id", 100, ROWS)],
+)
+def test_a_table_that_purges_its_oldest_rows_goes_on(db, url, name, names, rows):
+    """Its `store_id` looks like an identifier only at first."""
+    start(db, url, name, "bigint", rows=rows, count=100)
+    add(url, range(100, 200), "bigint", rows, names)
+    db.ingest("t")
+    for kept, stop in ((1, 250), (70, 300), (190, 350)):
+        query(url, f"DELETE FROM e WHERE updated_at < {kept}")
+        add(url, range(stop - 50, stop), "bigint", rows, names)
+        assert db.ingest("t").added == 50
+    assert_holds(db.tree("t"), rows[:350])
+
+
+def test_a_row_that_comes_back_later_is_known_by_its_identifier(db, url):
+    start(db, url, "customer_id")
+    query(url, "DELETE FROM e WHERE customer_id = 'c7'")
+    assert db.ingest("t").added == 0
+    add(url, [307], names=300)
+    with pytest.raises(SourceError, match=r"1 counted rows .* come again.*--as-new"):
+        db.ingest("t")
+    assert [db.ingest("t", as_new=True).added, db.ingest("t").added] == [1, 0]
