@@ -265,3 +265,19 @@ def test_any_delivery_of_distinct_rows_gives_their_totals(db, url, tmp_path, see
         db.run("t", source, k=1)
         assert_holds(db.tree("t"), truth[["a", "b"]][:seen])
         assert n_labels(url) == seen
+
+
+@pytest.mark.parametrize("name", ["first.csv", "saved.csv"])
+def test_rows_whose_dates_a_spreadsheet_has_rewritten_are_the_same(lite, tmp_path, name):
+    days = pd.date_range("2027-01-01", periods=400, freq="7h")
+    rows = ORDERS[["a", "b"]][:400].assign(day=days.strftime("%Y-%m-%d"))
+    rows.loc[200, ["a", "b"]] = rows.loc[5, ["a", "b"]]
+    lite.ingest("t", save(rows[:300], tmp_path / "first.csv"))
+    lite.ingest("t", save(rows.assign(day=days.strftime("%m/%d/%Y")), tmp_path / name))
+    assert_holds(lite.tree("t"), rows[["a", "b"]])
+
+
+def test_a_long_list_of_equal_values_on_another_day_is_other_rows(lite, tmp_path):
+    for day in ("2027-01-01", "2027-01-02"):
+        lite.ingest("t", save(ORDERS[:300].assign(day=day), tmp_path / f"{day}.csv"))
+    assert lite.tree("t").n == 600

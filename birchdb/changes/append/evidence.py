@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from birchdb.arrays import Ints
+from birchdb.arrays import Flags, Ints
 from birchdb.changes.digests import Hashes, hashes_of
 from birchdb.sources.interface import Batch
 
@@ -117,6 +117,24 @@ def agrees_in_place(old: Hashes, new: Hashes, chance: float, tries: int) -> bool
         and is_beyond_chance
         and is_telling_run(old[:count][agrees], chance, tries)
     )
+
+
+def in_their_places(pairs: Pairs, gone: Ints, is_new: Flags) -> Ints:
+    """The new rows that stand just where old ones have gone, as corrected rows do."""
+    order = np.argsort(pairs[0])
+    old, shifts = pairs[0][order], (pairs[0] - pairs[1])[order]
+    following = np.searchsorted(old, gone)
+    before, after = shifts.take(following - 1, mode="clip"), shifts.take(following, mode="clip")
+    rows = (gone - before)[before == after]
+    rows = rows[(rows >= 0) & (rows < len(is_new))]
+    rows = rows[is_new[rows]]
+    if (shifts == shifts[0]).all():
+        return rows
+    # In a sorted or shuffled export rows come and go everywhere, and a few meet by chance.
+    first, last = pairs[1].min(), pairs[1].max()
+    rows = rows[(rows > first) & (rows < last)]
+    is_in_order = (np.diff(pairs[1][order]) > 0).all() and len(old) > 10 * len(rows)
+    return rows if is_in_order and 2 * len(rows) > is_new[first:last].sum() else rows[:0]
 
 
 def common_run(old: Hashes, new: Hashes) -> Pairs:

@@ -177,11 +177,22 @@ class Match:
         rows = ours.equal_to(theirs)
         rows = rows[self._is_new[rows]]
         pairs = self._true_pairs(source, theirs, ours, rows, is_whole) if len(rows) else _NO_PAIRS
-        if not self.as_new and (len(pairs[0]) or source == self.namesake):
+        is_related = len(pairs[0]) or source == self.namesake or self._is_respelled(held)
+        if is_related and not self.as_new:
             pairs = self._with_edited(source, held, pairs, is_whole)
         if len(pairs[0]):
             self._share(source, held, pairs)
         return bool(len(rows) and not len(pairs[0]))
+
+    def _is_respelled(self, held: Held) -> bool:
+        """Whether it begins with a source's values, as after a spreadsheet rewrote its dates."""
+        ours, printer = self._prints[:LONG, VALUES], self.part.printer
+        return (
+            len(ours) == LONG
+            and not printer.has_stamp
+            and np.array_equal(ours, held.prints[:LONG, VALUES])
+            and len(distinct(ours)) > LONG // 2
+        )
 
     def _share(self, source: Counted, held: Held, pairs: Pairs) -> None:
         self._is_new[pairs[1]] = False
@@ -238,12 +249,12 @@ class Match:
         for column in (IDENTIFIER, OTHERS, VALUES) if is_whole else ():
             if not (ours[:, column].any() and theirs[:, column].any()):
                 continue
-            if _is_unique(theirs[:, column]) and _is_unique(ours[:, column]):
-                gone, new = np.flatnonzero(is_gone), np.flatnonzero(is_new)
-                old, at = evidence.pair_up(theirs[gone, column], ours[new, column])
-                old, new = gone[old], new[at]
+            if column == VALUES or (_is_unique(theirs[:, column]) and _is_unique(ours[:, column])):
+                gone, unknown = np.flatnonzero(is_gone), np.flatnonzero(is_new)
+                old, at = evidence.pair_up(theirs[gone, column], ours[unknown, column])
+                old, new = gone[old], unknown[at]
                 if column == VALUES and (
-                    is_told or not self._are_telling(len(old), is_gone, is_new)
+                    is_told or not self._are_telling(len(old), theirs[gone], ours[unknown])
                 ):
                     break
                 self._require_same_values(source, theirs[old], new)
@@ -254,8 +265,9 @@ class Match:
             self._require_no_replacement(source, held, pairs, is_gone, is_new, is_whole)
         return pairs
 
-    def _are_telling(self, count: int, is_gone: Flags, is_new: Flags) -> bool:
-        return bool(count > 100 * self.part.printer.chance(False) * is_gone.sum() * is_new.sum())
+    def _are_telling(self, count: int, gone: Prints, new: Prints) -> bool:
+        repeats = evidence.repeat_rate(gone[:, VALUES], new[:, VALUES])
+        return count > 100 * max(self.part.printer.chance(False), repeats) * len(gone) * len(new)
 
     def _require_same_values(self, source: Counted, theirs: Prints, rows: Ints) -> None:
         if len(changed := rows[theirs[:, VALUES] != self._prints[rows, VALUES]]):
@@ -278,11 +290,9 @@ class Match:
                 raise self._refusal("was rewritten: it has none of the rows already counted")
             return
         numbers = np.abs(held.numbers)
-        shifts = numbers[old] - new
-        rows = numbers[is_gone] - shifts[0]
-        rows = rows[(rows >= 0) & (rows < len(is_new))]
-        if (shifts == shifts[0]).all() and 0 < is_new[rows].sum() < len(old):
-            raise self._changed(source, rows[is_new[rows]])
+        rows = evidence.in_their_places((numbers[old], new), numbers[is_gone], is_new)
+        if 0 < len(rows) < len(old):
+            raise self._changed(source, rows)
         # A database moves a row as it updates it, so only the oldest may have simply gone.
         if self.part.found.table and np.flatnonzero(is_gone)[-1] > old.min():
             raise self._refusal(
@@ -303,7 +313,7 @@ class Match:
         key = f"--key {self.part.printer.identifier or 'COLUMN'}"
         return SourceError(
             f"{self.part.name} {what}. Nothing of it was added. If such rows are new ones, pass "
-            f"--as-new; to follow rows that change, give it to `birchdb rebuild` with {key}"
+            f"--as-new; to follow rows that change, run `birchdb rebuild` on this source with {key}"
         )
 
 

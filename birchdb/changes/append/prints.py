@@ -36,12 +36,13 @@ def records(prints: Prints) -> Hashes:
 
 @dataclass
 class Printer:
-    """Takes the prints of one source's batches. The first batch settles the last two fields."""
+    """Takes the prints of one source's batches. The first batch settles the last three fields."""
 
     selection: Selection
     signature: str  # Records can be compared only where this agrees.
     _features: list[str]
     identifier: str | None = None
+    has_stamp: bool = False  # A column with one value, which may say what day all the rows are of.
     chances: tuple[float, float] | None = None  # That two rows' records, or values, are equal.
 
     @classmethod
@@ -64,6 +65,9 @@ class Printer:
         if self.chances is None:
             self.chances = chance_of_rows(batch)
             self.identifier = self._find_identifier(batch)
+            if batch.others is not None:
+                some = batch.others[:10_000]
+                self.has_stamp = bool(((some == some[:1]) & (some != 0)).all(axis=0).any())
         prints[:, VALUES] = _of_values(batch.values, self._features)
         if batch.others is not None and names:
             prints[:, OTHERS] = mixed(np.einsum("ij,j", batch.others, _factors(names)))
