@@ -8,6 +8,7 @@ from typing import Any, Self
 import numpy as np
 
 from birchdb.cf.features import Features
+from birchdb.compiled.threads import map_ranges
 from birchdb.encoding.kind import Arrival, Evidence, Facet, Kind, State, copy_columns
 from birchdb.encoding.kinds import find_kind
 from birchdb.limits import MAX_FEATURES
@@ -15,7 +16,7 @@ from birchdb.store.layout import Feature, Layout
 from birchdb.tree.settings import TreeSettings
 
 _VALUES_AT_ONCE = 2**23
-_VALUES_IN_CACHE = 2**17
+_VALUES_IN_CACHE = 2**19
 
 
 @dataclass(frozen=True)
@@ -70,14 +71,17 @@ class Encoding:
     def points(self, rows: Any) -> Any:
         if self.is_identity:
             return rows
-        points = np.zeros((len(rows), self.width))
-        step = max(_VALUES_IN_CACHE // self.width, 2048)  # Each kind works down a few columns.
-        for start in range(0, len(rows), step):
-            some, part = rows[start : start + step], points[start : start + step]
-            part[:, : self.layout.width] = some
+        points, own = np.empty((len(rows), self.width)), self.layout.width
+
+        def encode(start: int, stop: int) -> None:
+            some, part = rows[start:stop], points[start:stop]
+            part[:, :own], part[:, own:] = some, 0
             with np.errstate(all="ignore"):  # The tree names a bad value.
                 for kind in self.kinds:
                     kind.encode(some, part)
+
+        # Each kind works down a few columns, so a part should stay in the cache.
+        map_ranges(encode, len(rows), max(_VALUES_IN_CACHE // self.width, 2048))
         return points
 
     def parts(self, count: int) -> Iterator[slice]:

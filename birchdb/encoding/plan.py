@@ -81,7 +81,7 @@ def _require_same_features(record: TreeRecord, given: ColumnOptions) -> None:
             known = {name.strip().casefold(): weight for name, weight in stored.items()}
             agrees |= all(known.get(name.strip().casefold()) == value[name] for name in value)
         if not agrees:
-            raise contradiction(record, option, record.options.get(option), value)
+            raise contradiction(record, option, record.options.get(option, stored), value)
 
 
 def _folded(names: Any) -> set[str]:

@@ -227,7 +227,7 @@ def test_a_vector_column(postgres_url, kind):
     query(postgres_url, f"CREATE TABLE c (id serial PRIMARY KEY, v {kind})")
     execute_many(postgres_url, "INSERT INTO c (v) VALUES (?::float8[])", zip(vectors.tolist()))
     with birchdb.connect(postgres_url) as db:
-        assert db.run("t", table="c", k=2).ingested.scale == "none"
+        assert db.run("t", table="c", k=2, metric="euclidean").ingested.scale == "none"
         query(postgres_url, "UPDATE c SET v = (SELECT v FROM c WHERE id = 9) WHERE id = 1")
         query(postgres_url, "UPDATE c SET v = NULL WHERE id = 2")
         assert changes(db.run("t").ingested) == (0, 1, 1, 1)

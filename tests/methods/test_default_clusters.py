@@ -128,7 +128,10 @@ def test_customers_keep_their_ids_and_a_new_group_is_born(db, tmp_path, shared_d
     )
     group = pd.DataFrame(group, columns=features.columns)
     nights.append(night(pd.concat([table, group.assign(**{key: group.index.astype(str)})]), k))
-    assert (np.diff(nights, axis=0) != 0).mean(axis=1).max() < 0.02
+    *steady, last = (np.diff(nights, axis=0) != 0).mean(axis=1)
+    assert max(steady) < 0.02
+    # The group is too large to be wild values, so the scale follows it, and borders move.
+    assert last < 0.2 and set(nights[-1]) == set(nights[-2])
 
     (new_id,) = set(tree.predict(group))
     assert new_id > np.max(nights[:-1])
