@@ -114,3 +114,8 @@ def test_a_row_that_comes_back_later_is_known_by_its_identifier(db, url):
     with pytest.raises(SourceError, match=r"1 counted rows .* come again.*--as-new"):
         db.ingest("t")
     assert [db.ingest("t", as_new=True).added, db.ingest("t").added] == [1, 0]
+
+
+def test_a_tree_gains_its_key_beside_one_whose_name_ends_the_same(lite, path):
+    lite.run("at", k=2, **start(lite, path, "customer_id", count=30))
+    assert lite.tree("t").rebuild(key="customer_id").n == 30

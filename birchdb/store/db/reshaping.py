@@ -1,5 +1,6 @@
 """Giving a tree's tables and views other columns, while what users have built on them lasts."""
 
+import re
 import sqlite3
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
@@ -178,7 +179,7 @@ class _SQLite:
                     raise _needs(view, error.partition(": ")[2] or f"a column ({error})")
                 for name, column in sorted(self._gone):
                     # A quoted name that is no column's is taken for text, and so fails nothing.
-                    if name in text and quote(column) in text:
+                    if re.search(rf"\b{re.escape(name)}\b", text) and quote(column) in text:
                         raise _needs(view, f"{name}.{column}")
 
     def hold(self, view: str) -> None:
