@@ -7,9 +7,9 @@ from typing import Any, Self
 
 from birchdb.api.tree import Tree
 from birchdb.encoding.plan import require_same_columns
+from birchdb.encoding.tree_options import settings_for
 from birchdb.errors import InvalidValueError, NotFoundError
 from birchdb.handle.open_tree import OpenTree, tree_names
-from birchdb.handle.tree_options import settings_for
 from birchdb.options import ColumnOptions, FeatureOptions, Policy, TreeOptions, split_options
 from birchdb.results import Ingested, Maintained, Merged, Run
 from birchdb.store import migrate

@@ -15,10 +15,10 @@ from birchdb.changes.keyed.edits import count_edits, delete_rows, upsert_rows
 from birchdb.changes.parsed import ParsedRows, default_batch_size
 from birchdb.encoding.encoder import Encoder, counted
 from birchdb.encoding.plan import Plan, plan_ingest, require_same_columns, select
+from birchdb.encoding.tree_options import kind_of, require_agreement
 from birchdb.errors import InvalidValueError
 from birchdb.handle.job import Job
 from birchdb.handle.open_tree import OpenTree, Writer
-from birchdb.handle.tree_options import kind_of, require_agreement
 from birchdb.options import ColumnOptions, IngestOptions
 from birchdb.progress import track
 from birchdb.results import Ingested

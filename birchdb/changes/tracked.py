@@ -19,9 +19,9 @@ from birchdb.changes.inputs import (
 from birchdb.changes.places import Survey
 from birchdb.changes.tracker import OvertakenError, Position, Tracker
 from birchdb.encoding.plan import require_same_columns
+from birchdb.encoding.tree_options import require_agreement
 from birchdb.handle.job import Job
 from birchdb.handle.open_tree import Access, OpenTree
-from birchdb.handle.tree_options import require_agreement
 from birchdb.options import ColumnOptions, IngestOptions, ReadingOptions, WorkerOptions
 from birchdb.results import Ingested
 from birchdb.store import marks

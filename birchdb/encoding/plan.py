@@ -5,8 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
+from birchdb.encoding.tree_options import contradiction, kind_of, require_agreement, settings_for
 from birchdb.errors import InvalidValueError, SourceError
-from birchdb.handle.tree_options import contradiction, kind_of, require_agreement, settings_for
 from birchdb.limits import MAX_NARROW_FEATURES
 from birchdb.options import ColumnOptions, FeatureOptions, IngestOptions
 from birchdb.sources.columns import Choice, choose_columns, match_columns

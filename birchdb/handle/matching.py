@@ -4,9 +4,9 @@ import logging
 
 from birchdb import clock
 from birchdb.encoding.encoding import Encoding
+from birchdb.encoding.tree_options import kind_of, require_agreement, settings_for
 from birchdb.errors import InvalidValueError
 from birchdb.handle.open_tree import Access, Writer
-from birchdb.handle.tree_options import kind_of, require_agreement, settings_for
 from birchdb.progress import track
 from birchdb.sources.columns import listing
 from birchdb.store import copying

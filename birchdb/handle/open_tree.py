@@ -7,8 +7,8 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
+from birchdb.encoding.tree_options import require_agreement
 from birchdb.errors import ConflictError, InvalidValueError, NotFoundError
-from birchdb.handle.tree_options import require_agreement
 from birchdb.store import catalog, migrate
 from birchdb.store.catalog import TreeRecord
 from birchdb.store.db.connection import Duty, Store

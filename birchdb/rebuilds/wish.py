@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from birchdb.encoding.encoding import Encoding
-from birchdb.handle.tree_options import FOR_NUMBERS, kind_of, settings_for
+from birchdb.encoding.tree_options import FOR_NUMBERS, kind_of, settings_for
 from birchdb.options import ColumnOptions, IngestOptions, TreeOptions
 from birchdb.store.catalog import TreeRecord
 from birchdb.store.layout import Layout

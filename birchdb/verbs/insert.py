@@ -10,10 +10,10 @@ from birchdb.changes.inputs import Input, value_options
 from birchdb.changes.tracked import Tracked
 from birchdb.encoding.encoder import Encoder, only
 from birchdb.encoding.plan import Plan, is_bare_matrix, plan_ingest, require_same_columns, select
+from birchdb.encoding.tree_options import kind_of
 from birchdb.errors import ConflictError, InvalidValueError, SourceError
 from birchdb.handle.job import Job
 from birchdb.handle.open_tree import OpenTree
-from birchdb.handle.tree_options import kind_of
 from birchdb.labels.renew import follow_updates
 from birchdb.limits import MAX_WEIGHT
 from birchdb.options import ColumnOptions, IngestOptions

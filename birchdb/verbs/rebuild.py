@@ -8,10 +8,10 @@ from typing import Any
 
 from birchdb.changes.again import is_counted, tracking_again
 from birchdb.changes.tracked import Tracked
+from birchdb.encoding.tree_options import kind_of
 from birchdb.errors import SourceError
 from birchdb.handle.job import Job
 from birchdb.handle.open_tree import OpenTree
-from birchdb.handle.tree_options import kind_of
 from birchdb.labels.renew import publish
 from birchdb.options import RUN_OPTIONS, ClusterOptions, ReadingOptions, split_options
 from birchdb.rebuilds.filling import from_sources, from_stored_rows, keep_mixed, plan_on_stored_rows

@@ -7,9 +7,9 @@ from typing import Any
 
 from birchdb.changes.inputs import require
 from birchdb.changes.tracked import Tracked, tracking
+from birchdb.encoding.tree_options import kind_of, require_agreement
 from birchdb.handle.job import Job
 from birchdb.handle.open_tree import Access, OpenTree
-from birchdb.handle.tree_options import kind_of, require_agreement
 from birchdb.labels.renew import is_labelled, publish
 from birchdb.options import RUN_OPTIONS, ClusterOptions, LabelOptions, split_options
 from birchdb.results import Run
