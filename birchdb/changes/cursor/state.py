@@ -13,6 +13,7 @@ import numpy as np
 from birchdb import clock
 from birchdb.changes.digests import Hashes
 from birchdb.errors import InvalidValueError
+from birchdb.store.db.dialects import dialect
 from birchdb.store.source_tables import SourceTable
 
 DEFAULT_LOOKBACK_SECONDS = 3600
@@ -64,7 +65,9 @@ class CursorState:
 
     def for_table(self, table: SourceTable, column: str) -> Self:
         """A copy. SQLite compares times as text, so those from PostgreSQL are spelled its way."""
-        state = replace(self, on_postgres=table.tx.is_postgres, bands=list(map(list, self.bands)))
+        state = replace(
+            self, on_postgres=dialect(table.tx).keeps_types, bands=list(map(list, self.bands))
+        )
         if not (self.kind == "time" and self.on_postgres and not state.on_postgres):
             return state
         separator = "T" if "T" in str(table.any_value(column)) else " "

@@ -31,6 +31,7 @@ from birchdb.handle.open_tree import Writer
 from birchdb.sources.columns import match_columns
 from birchdb.sources.table import TableSource
 from birchdb.store import marks
+from birchdb.store.db.dialects import dialect
 from birchdb.store.marks import Mark
 from birchdb.store.source_tables import Condition, SourceTable
 
@@ -51,7 +52,7 @@ class UpdateTracker(KeyedTracker):
             table, (column,) = source.table, match_columns([str(load.options.cursor)], source)
             table.prefer_indexes()
             kind, lookback = kind_of_cursor(table, column), load.options.lookback
-            terms = {"column": column, "kind": kind, "on_postgres": table.tx.is_postgres}
+            terms = {"column": column, "kind": kind, "on_postgres": dialect(table.tx).keeps_types}
             terms["missing"] = load.options.missing or "skip"
             if not terms.items() <= last.items():
                 last = {}
