@@ -108,12 +108,19 @@ def _clusters(run: dict[str, Any]) -> None:
     largest = sorted(run["clusters"], key=lambda cluster: -cluster["n"])[:_MOST_CLUSTERS]
     shown = telling_columns(run, _MOST_COLUMNS)
     names = [shortened(run["columns"][column], 20) for column in shown]
+    # The figures leave outliers out, which must show once they are many, as hdbscan's noise is.
+    has_many = sum(each["n_outliers"] for each in run["clusters"]) > run["n"] / 20
+    sizes = ["n", "n_outliers"] if has_many else ["n"]
     rows = [
-        [str(each["cluster_id"]), format_figure(each["n"]), *cluster_cells(run, each, shown)]
+        [
+            str(each["cluster_id"]),
+            *(format_figure(each[size]) for size in sizes),
+            *cluster_cells(run, each, shown),
+        ]
         for each in largest
     ]
     say("")
-    print_table(["cluster", "n", *names], rows)
+    print_table(["cluster", *sizes, *names], rows)
     left_out = {
         "smaller clusters": run["k"] - len(rows),
         "more columns": len(run["columns"]) - len(names),
