@@ -24,7 +24,7 @@ def describe_finding(structure: str | None, clarity: float | None, k: int) -> st
         return f"groups apart from the main body of rows, which is only divided: {k:,} clusters"
     if structure == "segments":
         return f"no clear groups, so these {k:,} segments are only a division of the rows"
-    kind = "round groups" if structure == "round" else "groups of neighbouring rows, of any shape"
+    kind = "round groups" if structure == "round" else "groups of similar rows"
     degree = "very clear" if clarity >= 0.75 else "clear" if clarity >= 0.5 else "faint"
     return f"{k:,} {kind}, {degree} (clarity {clarity:.2f})"
 

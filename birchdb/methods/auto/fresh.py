@@ -126,6 +126,10 @@ def _by_graph(survey: Survey, groups: Groups) -> Answer | None:
     agreed = agreement(survey, answer.labels, groups)
     if is_clear and agreed >= _SAME:
         return answer
+    # On wide data, labelling by entries is dear enough to put up with more difference.
+    is_wide = survey.entries.mean.shape[1] > MAX_NARROW_FEATURES
+    if is_wide and agreed >= _AKIN and has_valleys(survey, answer):
+        return answer
     if agreed >= (_ALIKE if is_clear else _AKIN) and has_valleys(survey, answer, _LENIENT):
         return answer
     return Answer("graph", groups.labels) if is_clear else None

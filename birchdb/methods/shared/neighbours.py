@@ -31,9 +31,13 @@ def nearest_neighbours(mean: Floats, wanted: int) -> Neighbours:
     found, squared = np.zeros((count, wanted), np.int64), np.full((count, wanted), np.inf)
     if width > _WIDE:
         lengths = np.einsum("ij,ij->i", points, points)
+        row = np.empty(count)
         for start in range(0, count, _ROWS_PER_TASK):
-            products = points[start : start + _ROWS_PER_TASK] @ points.T
-            _search_products(products, lengths, start, found, squared)
+            stop = start + _ROWS_PER_TASK
+            products = points[start:stop] @ points[start:].T
+            _search_products(products, lengths, start, start, row, found, squared)
+            mirrored = products[:, _ROWS_PER_TASK:].T.copy()  # Each pair is multiplied once.
+            _search_products(mirrored, lengths, stop, start, row, found, squared)
     else:
         columns = as_columns(mean)
 
@@ -68,13 +72,20 @@ def _search(
 
 @kernel(_nrt=False)
 def _search_products(
-    products: Floats, lengths: Floats, start: int, found: Ints, squared: Floats
+    products: Floats,
+    lengths: Floats,
+    top: int,
+    left: int,
+    row: Floats,
+    found: Ints,
+    squared: Floats,
 ) -> None:
-    for i in range(start, start + len(products)):
-        row, own = products[i - start], lengths[i]
-        for j in range(uint64(len(row))):
-            row[j] = own + lengths[j] - 2 * row[j]
-        _keep_nearest(row, i, len(row) * 0, len(row), found, squared)
+    right = left + products.shape[1]
+    for i in range(top, top + len(products)):
+        own, line, out, theirs = lengths[i], products[i - top], row[left:right], lengths[left:right]
+        for j in range(uint64(len(line))):
+            out[j] = own + theirs[j] - 2 * line[j]
+        _keep_nearest(row, i, left, right, found, squared)
 
 
 @subroutine(_nrt=False)
