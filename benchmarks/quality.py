@@ -109,7 +109,7 @@ def main() -> None:
     folder = parser.parse_args().folder
     warnings.filterwarnings("ignore", "the CF-tree summarized")  # betula-cluster, on small sets.
     peers = ["betula-cluster", "scikit-learn Birch", "KMeans(n_init=10)"]
-    header = ["Data", "Order", "k", "Auto k", "birchdb", *peers, "Diameter"]
+    header = ["Data", "Order", "k", "Its own k", "birchdb", *peers, "Diameter"]
     print("Squared error above the reference, and (ARI)\n")
     print("|", " | ".join(header), "|\n|" + " --- |" * len(header))
     for name, points, truth in [*(named_sets(folder) if folder else []), *paper_sets()]:
