@@ -86,7 +86,7 @@ class Number(Kind):
         values, weights = values[is_told], weights[is_told]
         is_auto = self.feature.log == "auto"
         if is_auto and (
-            len(values) < _FEW_VALUES or weights @ (values < 0) > _MOST_NEGATIVE * weights.sum()
+            len(values) < _FEW_VALUES or weights[values < 0].sum() > _MOST_NEGATIVE * weights.sum()
         ):
             return {}
         if not len(values):
