@@ -128,7 +128,9 @@ class Trials:
         The first job then goes on with its older picture. Returns whether it was stopped.
         """
         self.site.restore()
-        positions, rivals, rows, was_stopped = iter(range(1_000_000)), [], [], True
+        positions, rows, was_stopped = iter(range(1_000_000)), [], True
+        cue, give_cue = os.pipe()
+        rival = Child(self._rival, cue)  # Before the job, which may have a SQLite file open.
 
         def listener(statement):
             if next(positions) == position:
@@ -137,7 +139,7 @@ class Trials:
                 if self.site.is_pooled:  # There the cut shows only in renewals that fail to come.
                     self.site.expire_locks()
                 rows.extend([self.job.disturb()] if self.job.disturb else [])
-                rivals.append(rival := Child(self._rival))
+                os.write(give_cue, b".")
                 is_blocked = "wait_event_type = 'Lock'"
                 wait_until(lambda: rival.has_ended() or self.site.sessions(is_blocked))
             return statement.send()
@@ -147,11 +149,14 @@ class Trials:
             with suppress(birchdb.ConflictError):
                 was_stopped = not getattr(perform(), "ok", True)
             tap.listener = None
-            rivals[0].result()
+            rival.result()
+            for end in (cue, give_cue):
+                os.close(end)
             self._require_finished(db, *rows)
         return was_stopped
 
-    def _rival(self):
+    def _rival(self, cue):
+        os.read(cue, 1)
         with birchdb.connect(self.site.url, cache_mb=self.job.cache_mb) as db:
             assert getattr(self.job.bound_to(db)(), "ok", True)
 

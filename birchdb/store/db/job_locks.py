@@ -20,7 +20,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from birchdb.errors import ConflictError, StorageError
+from birchdb.errors import ConflictError, InvalidValueError, StorageError
 from birchdb.store.db.backend import Backend, Lease
 from birchdb.store.db.postgres_backend import PostgresBackend
 from birchdb.store.db.transaction import Transaction
@@ -37,10 +37,14 @@ def fence(backend: Backend, tx: Transaction) -> None:
     """Just before a commit. Until then, the row's own lock keeps any rival from taking it."""
     for lock in _of_this_job.get():
         if lock.backend is backend and not tx.sql(lock.renewal()).rowcount:
-            raise ConflictError(
-                "this job was out of touch with the server for so long that another took its lock. "
-                "It has written nothing since; run it again"
-            )
+            raise _lost()
+
+
+def _lost() -> ConflictError:
+    return ConflictError(
+        "this job was out of touch with the server for so long that another took its lock. "
+        "It has written nothing since; run it again"
+    )
 
 
 class JobLock:
@@ -64,6 +68,13 @@ class JobLock:
                 _of_this_job.set((*outer, self))
                 keeper.start()
             yield is_held
+        except InvalidValueError as error:  # What it refused may be a rival's doing.
+            done.set()
+            if keeper.is_alive():
+                keeper.join()
+            if self._is_lost():
+                raise _lost() from error
+            raise
         finally:
             _of_this_job.set(outer)
             _live_tokens.discard(self._token)
@@ -109,6 +120,13 @@ class JobLock:
                     f"""UPDATE birchdb_locks SET expires_at = {_expiry()},
                     server_pid = {self._server_pid(tx)} WHERE {self._mine}""",
                 )
+
+    def _is_lost(self) -> bool:
+        for _ in range(2):  # Again on a new connection, if need be.
+            with suppress(StorageError, *self.backend.errors):
+                query = f"SELECT 1 FROM birchdb_locks WHERE {self._mine}"
+                return not self._send(self._connection(), query)
+        return False
 
     def _release(self) -> None:
         try:
