@@ -147,7 +147,7 @@ class SQLite:
             try:
                 self._tx.sql(f"SELECT 1 FROM {quote(view)} LIMIT 0")
             except sqlite3.OperationalError as error:
-                broken[view] = str(error)
+                broken[view] = why_unreadable(error)
         return broken
 
     def _needless(self, *_: object) -> None:
@@ -155,6 +155,13 @@ class SQLite:
 
     create_schema = lock = shut_out = hand_over = _needless
     avoid = ignore_statistics = analyze = _needless
+
+
+def why_unreadable(error: sqlite3.OperationalError) -> str:
+    """What is wrong with a view. A failing disk or a busy database says nothing of that."""
+    if getattr(error, "sqlite_errorname", None) != "SQLITE_ERROR":
+        raise error
+    return str(error)
 
 
 def dialect(tx: Transaction) -> Postgres | SQLite:

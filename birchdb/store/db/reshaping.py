@@ -11,7 +11,7 @@ from sqlalchemy.schema import CreateColumn
 
 from birchdb.errors import ConflictError
 from birchdb.store.db import grants
-from birchdb.store.db.dialects import Postgres, dialect
+from birchdb.store.db.dialects import Postgres, dialect, why_unreadable
 from birchdb.store.db.transaction import Transaction, quote
 
 Queries = Mapping[str, str | None]  # By the view's name. None drops it.
@@ -209,7 +209,7 @@ class _SQLite:
         try:
             cursor = self._tx.sql(f"SELECT * FROM {quote(view)} LIMIT 0")
         except sqlite3.OperationalError as error:
-            return str(error)
+            return why_unreadable(error)
         return [column[0] for column in cursor.description]
 
 
