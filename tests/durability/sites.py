@@ -1,13 +1,16 @@
 """A database that can be read out whole in plain SQL, saved, and put back between trials."""
 
+import math
 import os
 import shutil
 import uuid
 from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
+from unittest import mock
 
 from sqlalchemy import make_url
 
+from birchdb.changes import inputs
 from tests.durability.processes import wait_until
 from tests.pooler import pooler
 from tests.sql import open_plain
@@ -135,6 +138,8 @@ class PostgresSite:
 @contextmanager
 def open_site(folder, server_url=None, *, pooled=False):
     with ExitStack() as cleanup:
+        # A file that has rested takes other statements than a fresh one, and trials count them.
+        cleanup.enter_context(mock.patch.object(inputs, "_REST_SECONDS", math.inf))
         site = SQLiteSite(folder)
         if server_url:
             admin = cleanup.enter_context(closing(open_plain(server_url)))
