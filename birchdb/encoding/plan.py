@@ -43,7 +43,7 @@ def require_same_columns(record: TreeRecord, given: ColumnOptions) -> None:
             record.options.get("exclude", [])
         ):
             raise InvalidValueError(
-                f"tree {record.name!r} uses {name!r}; to exclude it, use a new tree"
+                f"tree {record.name!r} uses {name!r}; to exclude it, use `birchdb rebuild`"
             )
 
 
