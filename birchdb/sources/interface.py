@@ -37,6 +37,7 @@ class Selection:
     categories: tuple[str, ...] = ()  # Read as categories beside the features.
     coded_at: tuple[int, ...] = ()  # Where each of those goes among the values too, as its code.
     others: tuple[str, ...] = ()  # Of any type, and only hashed.
+    is_sample: bool = False  # Only the first rows are wanted, so nothing is read ahead.
 
 
 @dataclass(frozen=True)

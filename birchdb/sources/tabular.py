@@ -122,7 +122,8 @@ class TabularSource(ABC):
         style = self._style([step.name for step in conversion.numeric])
         request = Wanted(list(numbers), style, list(rest), list(map(self._position, as_typed)))
         n_read = len(positions) - len(conversion.others)
-        request = replace(request, hashed=list({*positions[n_read:]} - {*positions[:n_read]}))
+        hashed = list({*positions[n_read:]} - {*positions[:n_read]})
+        request = replace(request, hashed=hashed, is_sample=selection.is_sample)
         totals = TotalsGuard(partial(self._numbers, request, conversion.numeric))
         for before, chunk in self._numbered(request):
             columns = [chunk.columns[position] for position in positions]

@@ -23,6 +23,7 @@ TAG_BITS = 24
 _TAGS = np.uint64(2**TAG_BITS - 1)
 _SHARED = np.uint64(255 << 56) | _TAGS  # The bits that a short block has once.
 _BLOCK_WORDS = 512
+_BLOCKS_AT_ONCE = 64  # They stay in the processor's cache, and need no fresh memory.
 _MERGED_RUNS = 8
 _WORDS_AT_ONCE = 2**21
 
@@ -34,7 +35,10 @@ def words_of(hashes: Hashes, tag: int) -> Hashes:
 
 
 def distinct(words: Hashes) -> Hashes:
-    words = np.sort(words)
+    return _once_each(np.sort(words))
+
+
+def _once_each(words: Hashes) -> Hashes:
     is_first = np.ones(len(words), bool)
     is_first[1:] = words[1:] != words[:-1]
     return words if is_first.all() else words[is_first]
@@ -62,7 +66,7 @@ def look_up(store: RecordStore, runs: list[Run], wanted: Hashes) -> Ints:
 
 
 class Cut(NamedTuple):
-    """Distinct words, cut into the blocks of a run."""
+    """Words, each once, cut into the blocks of a run."""
 
     blocks: Ints
     data: list[bytes]
@@ -71,12 +75,19 @@ class Cut(NamedTuple):
 
     @classmethod
     def of(cls, words: Hashes, most: int = 0) -> Self:
-        """`most` is the size of the run, if these are only a part of it."""
+        """Sorts them in place. `most` is the size of the run, if these are only a part of it."""
+        words.sort()
         bits = _bits(most or len(words), _BLOCK_WORDS)
         first, last = _blocks(words[[0, -1]], bits).tolist()
         blocks = np.arange(first, last + 1)
-        starts = np.searchsorted(words, blocks.astype(np.uint64) << 32 - bits << 32)
-        return cls(blocks, _encoded(words, starts, bits), bits, len(words))
+        lowest, data, size = blocks.astype(np.uint64) << 32 - bits << 32, [], 0
+        starts = range(0, len(blocks), _BLOCKS_AT_ONCE)
+        slabs = np.split(words, np.searchsorted(words, lowest[starts[1:]]))
+        for start, slab in zip(starts, map(_once_each, slabs), strict=True):
+            some = lowest[start : start + _BLOCKS_AT_ONCE]
+            data += _encoded(slab, np.searchsorted(slab, some), bits)
+            size += len(slab)
+        return cls(blocks, data, bits, size)
 
 
 def add(store: RecordStore, runs: list[Run], cut: Cut) -> list[Run]:
@@ -120,10 +131,10 @@ def _read(store: RecordStore, keys: Ints) -> Hashes:
 def _encoded(words: Hashes, starts: Ints, bits: int) -> list[bytes]:
     spans = pairwise([*starts.tolist(), len(words)])
     tags = words.astype(np.uint32) << np.uint32(32 - TAG_BITS)
-    if bits < 8 or (tags != tags[0]).any():
+    if bits < 8 or not len(words) or (tags != tags[0]).any():
         data = words.astype("<u8", copy=False).data
         return [data[a:b].tobytes() for a, b in spans]
-    shared = (words[starts] & _SHARED).astype("<u8").data
+    shared = (words.take(starts, mode="clip") & _SHARED).astype("<u8").data
     own = (words >> np.uint64(TAG_BITS)).astype("<u4").data
     return [b"".join([shared[at : at + 1], own[a:b], b"\0"]) for at, (a, b) in enumerate(spans)]
 
@@ -133,7 +144,7 @@ def _write(store: RecordStore, number: int, most: int, pieces: Iterable[Hashes])
     for words in filter(len, pieces):
         cut = Cut.of(words, most)
         store.add_blocks(number << 32 | cut.blocks, cut.data)
-        size += len(words)
+        size += cut.size
     return [number, bits, size]
 
 
@@ -150,7 +161,7 @@ def _merged(store: RecordStore, runs: list[Run]) -> Run:
         words = _read(store, np.concatenate(keys))
         is_kept = is_live.take((words & _TAGS).view(np.int64))
         is_kept &= _blocks(words, slice_bits) == number
-        return distinct(words if is_kept.all() else words[is_kept])
+        return words if is_kept.all() else words[is_kept]
 
     merged = _write(store, runs[-1][0] + 1, size, map(piece, range(2**slice_bits)))
     store.delete_blocks(runs[0][0] << 32, (merged[0] << 32) - 1)

@@ -294,7 +294,7 @@ class Ledger:
             if words is not None:
                 waiting.append(words)
             if (size := sum(map(len, waiting))) and (words is None or size >= _WORDS_PER_RUN):
-                yield index.Cut.of(index.distinct(np.concatenate(waiting)))
+                yield index.Cut.of(np.concatenate(waiting))
                 waiting = []
 
     def _add(self, source: Counted, piece: Piece) -> None:

@@ -45,7 +45,8 @@ def first_times(source: Source, names: list[str]) -> tuple[Times, Forms]:
             return times.seconds_in(text, order)
         return None
 
-    columns = next(source.batches(Selection(keys=tuple(names)))).keys if names else []
+    wanted = Selection(keys=tuple(names), is_sample=True)
+    columns = next(source.batches(wanted)).keys if names else []
     texts = {name: str(column[0]).strip() for name, column in zip(names, columns, strict=True)}
     found = {name: [seconds(texts[name], order) for order in ("dmy", "mdy")] for name in texts}
     found = {name: both for name, both in found.items() if any(both)}
