@@ -49,7 +49,7 @@ import numpy as np
 from birchdb.changes.append.ledger import Ledger
 from birchdb.changes.append.parts import LocalPart
 from birchdb.changes.append.prints import Printer
-Printer.of = lambda layout, source, selection: Printer(selection, "", (), chances=(0, 0))
+Printer.of = lambda layout, source, selection: Printer(selection, "", ())
 Printer.__call__ = lambda *_: np.zeros((1, 1), np.uint64)
 LocalPart.prints = lambda *_: np.zeros((1, 3), np.uint64)
 Ledger._add = lambda *_: None

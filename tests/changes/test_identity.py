@@ -85,7 +85,6 @@ DAYS = {
     ),
     "ids that repeat": lambda day: rows(day, user_id=ISSUED // 2),
     "a missing id": lambda day: rows(day, id=np.where(COUNTED == 9, np.nan, ISSUED + 200 * day)),
-    "a timetable": lambda day: timetable(day).assign(id=COUNTED),
     "a timetable with times": lambda day: rows(id=COUNTED, at=STAMPED.shift(day, "D")).assign(
         **{name: np.roll(rows()[name], day) for name in "ab"}
     ),
@@ -97,6 +96,18 @@ def test_other_rows_under_the_same_ids_all_count(lite, tmp_path, case):
     days = [DAYS[case](day) for day in range(4)]
     for number, day in enumerate(days):
         lite.ingest("t", save(day, tmp_path / f"{number}.csv"))
+    assert_holds(lite.tree("t"), pd.concat(days)[["a", "b"]])
+
+
+def test_a_dateless_timetable_is_asked_about_once(lite, tmp_path):
+    days = [timetable(day).assign(id=COUNTED) for day in range(4)]
+    paths = [save(day, tmp_path / f"{number}.csv") for number, day in enumerate(days)]
+    lite.ingest("t", paths[0])
+    with pytest.raises(SourceError, match=r"under other numbers.*--as-new"):
+        lite.ingest("t", paths[1])
+    lite.ingest("t", paths[1], as_new=True)
+    for path in paths[2:]:
+        lite.ingest("t", path)
     assert_holds(lite.tree("t"), pd.concat(days)[["a", "b"]])
 
 

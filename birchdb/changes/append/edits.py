@@ -6,14 +6,21 @@ from dataclasses import dataclass
 import numpy as np
 
 from birchdb.arrays import Flags, Ints
-from birchdb.changes.append import evidence, identity, respelling
+from birchdb.changes.append import evidence, identity, respelling, retyping
 from birchdb.changes.append.evidence import LONG, NO_PAIRS, Pairs
-from birchdb.changes.append.index import distinct, do_repeat
+from birchdb.changes.append.index import distinct
 from birchdb.changes.append.ledger import Held, Ledger
 from birchdb.changes.append.parts import Part
-from birchdb.changes.append.prints import DATED, IDENTIFIER, OTHERS, VALUES, Prints
+from birchdb.changes.append.prints import (
+    DATED,
+    IDENTIFIER,
+    OTHERS,
+    VALUES,
+    Prints,
+    are_ids,
+    records,
+)
 from birchdb.changes.append.traits import OTHER_ZONE, were_skipped
-from birchdb.changes.digests import Hashes
 from birchdb.errors import SourceError
 from birchdb.store.records import Counted
 
@@ -113,7 +120,7 @@ class Edits:
         for column in columns:
             if not (ours[:, column].any() and theirs[:, column].any()):
                 continue
-            if column == VALUES or self._singles_out(theirs[:, column], ours[:, column]):
+            if column == VALUES or self._singles_out(column, theirs, ours):
                 gone, unknown = np.flatnonzero(is_gone), np.flatnonzero(is_new)
                 old, at = evidence.pair_up(theirs[gone, column], ours[unknown, column])
                 old, new = gone[old], unknown[at]
@@ -132,7 +139,30 @@ class Edits:
             old, new = self._replaced(pairs, is_gone, is_new, is_whole)
         else:
             old, new = self._renamed(pairs, is_gone, is_new)
-        return np.append(pairs[0], old), np.append(pairs[1], new)
+        is_gone[old] = is_new[new] = False
+        found = [pairs, (old, new)]
+        # Where all the shared rows have kept their order, so has a corrected one.
+        have_moved = np.diff(np.abs(self.held.numbers[pairs[0]]) - pairs[1]).any()
+        if is_whole and have_moved and not self.part.printer.identifier:
+            found.append(self._nearly_equal(np.flatnonzero(is_gone), np.flatnonzero(is_new)))
+        old, new = map(np.concatenate, zip(*found, strict=True))
+        return old, new
+
+    def _nearly_equal(self, gone: Ints, unknown: Ints) -> Pairs:
+        """Wherever they stand, rows that agree further than any others do may be the same."""
+        theirs, ours = self.held.prints, self.prints
+        if not (len(gone) and len(unknown)):
+            return NO_PAIRS
+        old, new = retyping.with_one_cell_changed(self.part.printer, theirs, gone, ours, unknown)
+        self._require_same_values(theirs[old], new)
+        gone, unknown = np.setdiff1d(gone, old), np.setdiff1d(unknown, new)
+        left, at = evidence.pair_up(theirs[gone, VALUES], ours[unknown, VALUES])
+        if not len(at) or not self._are_telling(len(at), theirs, ours, len(gone) * len(unknown)):
+            return old, new
+        self._unless_as_counted(
+            f"has the values of {len(at):,} rows of {self.called}, but not their other columns"
+        )
+        return np.append(old, gone[left]), np.append(new, unknown[at])
 
     def _do_values_tell(
         self, count: int, gone: Prints, new: Prints, pairs: Pairs, is_told: bool, is_set_apart: bool
@@ -159,10 +189,11 @@ class Edits:
         if not self.as_counted:
             raise refusal(self.part, what, may_be_counted=True)
 
-    def _singles_out(self, *sides: Hashes) -> bool:
+    def _singles_out(self, column: int, *prints: Prints) -> bool:
         """Where rows have times, the odd repeat is of one moment, and shows no chance."""
-        if not any(map(do_repeat, sides)):
+        if all(are_ids(each[:, column], records(each)) for each in prints):
             return True
+        sides = [each[:, column] for each in prints]
         repeats = evidence.repeat_rate(*sides) * max(map(len, sides))
         return self.part.printer.has_own_times and repeats < evidence.ODD_REPEATS
 
@@ -197,9 +228,11 @@ class Edits:
         agree = theirs[pairs[0], IDENTIFIER] == ours[pairs[1], IDENTIFIER]
         return theirs, ours, (IDENTIFIER,) * bool(2 * agree.sum() > len(agree) or not len(agree))
 
-    def _are_telling(self, count: int, gone: Prints, new: Prints) -> bool:
+    def _are_telling(self, count: int, gone: Prints, new: Prints, tries: int = 0) -> bool:
+        """Among all the pairs of these rows, or so many of them."""
         repeats = evidence.repeat_rate(gone[:, VALUES], new[:, VALUES])
-        return count > 100 * max(self.part.printer.chance(False), repeats) * len(gone) * len(new)
+        chance = max(self.part.printer.chance(False), repeats)
+        return count > 100 * chance * (tries or len(gone) * len(new))
 
     def _require_same_values(self, theirs: Prints, rows: Ints) -> None:
         differ = theirs[:, VALUES] != self.prints[rows, VALUES]

@@ -5,12 +5,12 @@ only as far as chance would hardly bring it about.
 """
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from birchdb.arrays import Flags, Ints
-from birchdb.changes.append.index import distinct
+from birchdb.changes.append.index import distinct, do_repeat
 from birchdb.changes.digests import Hashes, hashes_of
 from birchdb.sources.interface import Batch
 
@@ -28,13 +28,39 @@ LAGS = 24  # How far out of step two sources are tried, to see what chance does.
 _BASE = np.uint64(0x9E3779B97F4A7C15)
 
 
-def chance_of_rows(batch: Batch) -> tuple[float, float]:
-    """That two unrelated rows have equal records, or equal values, if columns are independent."""
+class Chances(NamedTuple):
+    """That two unrelated rows of a source agree."""
+
+    record: float = 0  # If columns are independent,
+    values: float = 0  # and likewise in the features alone.
+    twins: float = 0  # In their records, going by how near the nearest two rows come.
+    all_but_one: float = 0  # In their records, but for any one feature.
+
+
+def chances_of(batch: Batch) -> Chances:
     rows = batch[:: len(batch) // _SAMPLE_ROWS + 1]
-    columns = rows.values.T[:: rows.values.shape[1] // _SAMPLE_COLUMNS + 1]
-    values = math.prod(map(chance_of_column, columns))
-    others = () if rows.others is None else rows.others.T[:_SAMPLE_COLUMNS]
-    return values * math.prod(map(repeat_rate, others)), values
+    features = [*rows.values.T[:: rows.values.shape[1] // _SAMPLE_COLUMNS + 1]]
+    others = [] if rows.others is None else [*rows.others.T[:_SAMPLE_COLUMNS]]
+    each, rest = [*map(chance_of_column, features)], [*map(repeat_rate, others)]
+    values, record = math.prod(each), math.prod(each + rest)
+    twins = _chance_of_twins(features + others, each + rest) if record else 0
+    but_one = sum(math.prod(each[:at] + each[at + 1 :] + rest) for at in range(len(each)))
+    return Chances(record, values, twins, but_one * (max(twins / record, 1) if record else 1))
+
+
+def _chance_of_twins(columns: list[Any], chances: list[float]) -> float:
+    """Real columns go together, so only those in which the nearest rows differ are left to luck."""
+    count = len(columns[0])
+    surprise, floor = np.zeros((count, count), np.float32), 0.0
+    for column, chance in zip(columns, chances, strict=True):
+        cells = hashes_of([column])
+        if do_repeat(cells):
+            surprise -= (cells[:, None] != cells) * np.float32(math.log(chance))
+        else:
+            floor -= math.log(chance)
+    np.fill_diagonal(surprise, np.inf)
+    least = surprise.min(where=surprise + floor > 0, initial=np.inf)  # Equal rows count elsewhere.
+    return math.exp(-floor - least) / max(count * (count - 1) / 2, 1)
 
 
 def chance_of_column(values: Any) -> float:
@@ -111,11 +137,22 @@ def is_overlap(
         share = 2 * pairs_across / (len(old) + n_new) ** 2
         if not across or bdtrc(across - 1, across + within, share) * tries > _UNLIKELY:
             return False
-    if across <= expected:
+    return is_far_above(across, expected, tries)
+
+
+def is_far_above(count: int, expected: float, tries: int) -> bool:
+    """By Chernoff's bound on the tail of a Poisson count."""
+    if count <= expected:
         return False
-    # Chernoff's bound on the tail of a Poisson count.
-    tail = across - expected + across * math.log(max(expected, 1e-300) / across)
+    tail = count - expected + count * math.log(max(expected, 1e-300) / count)
     return tail + math.log(tries) < math.log(_UNLIKELY)
+
+
+def do_repeats_adjoin(hashes: Hashes) -> bool:
+    """Whether most stand by their equals, as rows that were entered twice do, and not by chance."""
+    order = np.argsort(hashes, kind="stable")
+    gaps = np.diff(order)[np.diff(hashes[order]) == 0]
+    return bool(len(gaps)) and np.median(gaps) < min(LAGS, len(hashes) / LAGS)
 
 
 def is_real_share(count: int, *sizes: int) -> bool:
@@ -129,11 +166,12 @@ def is_telling_tally(counts: Ints, tries: int) -> bool:
     return bool(odds > math.log(tries / IMPLAUSIBLE))
 
 
-def is_telling_run(run: Hashes, chance: float, tries: int) -> bool:
+def is_telling_run(run: Hashes, chance: float, tries: int, odds: float = IMPLAUSIBLE) -> bool:
     """Whether another source would hardly have these records in this order."""
     run = run[: _SAMPLE_ROWS * 100]
-    steps = 1 + int((run[1:] != run[:-1]).sum())  # A reading that stays put says nothing new.
-    return min(max(chance, repeat_rate(run)), 0.5) ** steps * tries < IMPLAUSIBLE
+    # A reading that stays put says nothing new.
+    steps = bool(len(run)) + int((run[1:] != run[:-1]).sum())
+    return min(max(chance, repeat_rate(run)), 0.5) ** steps * tries < odds
 
 
 def agrees_in_place(old: Hashes, new: Hashes, chance: float, tries: int) -> bool:

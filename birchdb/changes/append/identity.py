@@ -18,7 +18,7 @@ import numpy as np
 
 from birchdb.arrays import Flags
 from birchdb.changes.append import evidence
-from birchdb.changes.append.index import do_repeat
+from birchdb.changes.append.index import distinct, do_repeat
 from birchdb.changes.append.ledger import RECURRING, Ledger
 from birchdb.changes.append.parts import Part
 from birchdb.changes.append.prints import (
@@ -27,9 +27,9 @@ from birchdb.changes.append.prints import (
     OTHERS,
     VALUES,
     Prints,
+    are_ids,
     handles,
     records,
-    unnumbered,
 )
 from birchdb.changes.append.traits import (
     differing,
@@ -107,11 +107,12 @@ def with_same_ids(
         do_recur = len(found) > 1 and do_repeat(np.concatenate(every))
         if found and column == IDENTIFIER and printer.has_readings:  # As older trees have it.
             do_recur = do_recur or not any(each.is_about_most for each in found)
-        if found and do_repeat(handles(part.prints(part.first_row, part.n_rows), column)):
+        if found and not _single_out(part.prints(part.first_row, part.n_rows), column):
             return []
         if found and continued:
             own = ledger.held(continued).prints, prints
-            if do_repeat(np.concatenate([handles(each, column) for each in own])):
+            ids = np.concatenate([handles(each, column) for each in own])
+            if not are_ids(ids, np.concatenate(list(map(records, own)))):
                 return []
     if do_recur and column == IDENTIFIER and printer.days:
         ledger.index_handles(printer.signature, _DATED_FOR_GOOD)
@@ -170,40 +171,17 @@ def are_equal_by_chance(
     )
 
 
-def is_renumbered(part: Part, source: Counted, theirs: Prints, ours: Prints, tries: int) -> bool:
-    """Whether a source's records come again under other running numbers.
-
-    Without times, a timetable brings some of them every day. So it takes most of them, or a run.
-    """
-    printer = part.printer
+def do_numbers_restart(part: Part, source: Counted, theirs: Prints, ours: Prints) -> bool:
+    """Rather than go on from the source's."""
     if not are_both_numbered(part, source):
         return False
-    if 2 * are_among(printer.ids_in(ours), printer.ids_in(theirs)).sum() < min(
-        len(ours), len(theirs)
-    ):
-        return False  # The numbers go on, and do not start again.
-    old, new = (unnumbered(each, str(printer.identifier)) for each in (theirs, ours))
-    pairs = evidence.pair_up(old, new)
-    if not len(pairs[0]) or len(pairs[0]) == len(
-        evidence.pair_up(records(theirs), records(ours))[0]
-    ):
-        return False
-    count, chance = len(pairs[0]), printer.chance(False) * printer.chance_of_rest
-    chance = max(chance, evidence.repeat_rate(old, new))
-    if count == len(old) == len(new) and evidence.is_telling_tally(
-        np.unique(old, return_counts=True)[1], tries
-    ):
-        return evidence.is_telling_run(old, chance, tries)
-    is_enough = printer.has_own_times or 2 * count > min(len(old), len(new))
-    if not (is_enough and count > 100 * chance * len(old) * len(new)):
-        pairs = evidence.common_run(old, new)
-    return bool(len(pairs[0])) and evidence.is_telling_run(old[pairs[0]], chance, tries * len(old))
+    ids = map(part.printer.ids_in, (ours, theirs))
+    return bool(2 * are_among(*ids).sum() >= min(len(ours), len(theirs)))
 
 
 def _alike_by_number(ledger: Ledger, part: Part, but: Container[int]) -> list[Doubt]:
     printer = part.printer
-    newest = range(max(ledger.head.next_tag - _NEWEST, 1), ledger.head.next_tag)
-    sources = _held(ledger, newest, but)
+    sources = _held(ledger, ledger.newest_or_alike(_NEWEST, printer.traits), but)
     is_old = [(each.traits, each.signature) for each in sources] == [(None, printer.signature)]
     if is_old and printer.is_numbered:
         return [Doubt(sources[0], True)]  # It is from before ranks were kept.
@@ -248,10 +226,17 @@ def _known(
                 continue  # The index keeps only a part of each hash.
             sizes = len(prints), len(held.numbers)
             needed = _needed(ledger, part, source, *sizes) if are_positions else 1
-            if count >= needed and not do_repeat(handles(held.prints, form)):
-                yield Doubt(source, 2 * count > min(sizes)), handles(prints, column)[flags]
+            if count >= needed and _single_out(held.prints, form):
+                yield (
+                    Doubt(source, 2 * count > min(sizes)),
+                    distinct(handles(prints, column)[flags]),
+                )
             if (n_read := n_read + 1) == _LIKELIEST:
                 return
+
+
+def _single_out(prints: Prints, column: int) -> bool:
+    return are_ids(handles(prints, column), records(prints))
 
 
 def _needed(ledger: Ledger, part: Part, source: Counted, ours: int, theirs: int) -> float:

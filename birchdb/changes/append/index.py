@@ -161,7 +161,7 @@ def _merged(store: RecordStore, runs: list[Run]) -> Run:
         words = _read(store, np.concatenate(keys))
         is_kept = is_live.take((words & _TAGS).view(np.int64))
         is_kept &= _blocks(words, slice_bits) == number
-        return words if is_kept.all() else words[is_kept]
+        return words[is_kept]
 
     merged = _write(store, runs[-1][0] + 1, size, map(piece, range(2**slice_bits)))
     store.delete_blocks(runs[0][0] << 32, (merged[0] << 32) - 1)

@@ -18,6 +18,7 @@ import numpy as np
 
 from birchdb.arrays import Flags, Ints
 from birchdb.changes.append import index
+from birchdb.changes.append.orders import outlines
 from birchdb.changes.append.prints import (
     IDENTIFIER,
     OTHERS,
@@ -46,6 +47,7 @@ RECURRING = -1  # In place of a column of handles, where those have come again a
 _FEW_ROWS = 4096
 _MANY_ROWS = 2**19  # To look up as many costs more than to make the sieve from all the records.
 _WHOLES = 50
+_MOST_ALIKE = 8
 _WORDS_PER_RUN = 2**21
 _RUNS_AHEAD = 3  # All those of a file's commit. A stream's has no bound.
 
@@ -193,6 +195,12 @@ class Ledger:
             hits.update(dict(zip(tags.tolist(), counts.tolist(), strict=True)))
         return sorted(hits, key=lambda tag: (-hits[tag], -tag))
 
+    def newest_or_alike(self, count: int, traits: dict[str, Any]) -> list[int]:
+        """The tags of so many of the newest sources, and of older ones with a column like these."""
+        first = max(self.head.next_tag - count, 1)
+        older = [tag for tag in self.holders([outlines(traits)] * (first > 1)) if tag < first]
+        return [*older[:_MOST_ALIKE], *range(first, self.head.next_tag)]
+
     def index_handles(self, signature: str, column: int) -> None:
         """Of the sources with this signature, those that there are and those to come."""
         self.head = replace(self.head, handles=self.head.handles | {signature: column})
@@ -220,8 +228,7 @@ class Ledger:
             self._add(source, piece)
             prints = piece().prints
             total, opening = tally(prints, total), opening if start else prints
-        words = index.words_of(landmarks(total, opening), source.tag)
-        self._unindexed.append(lambda: words)
+        self._mark(source, total, opening)
         n_kept, n_forgotten = source.n_kept + stop - source.n_rows, source.n_forgotten + n_forgotten
         return self.save(
             replace(source, n_rows=stop, n_kept=n_kept, n_forgotten=n_forgotten, tally=total)
@@ -242,8 +249,7 @@ class Ledger:
         self._sources[source.number] = source if n_kept else None
         for start in range(0, n_kept, PIECE_ROWS):
             self._add(source, partial(held.only, slice(start, start + PIECE_ROWS)))
-        words = index.words_of(landmarks(source.tally, held.prints), source.tag)
-        self._unindexed.append(lambda: words)
+        self._mark(source, source.tally, held.prints)
         return source
 
     def note_whole(self, total: int) -> None:
@@ -296,6 +302,11 @@ class Ledger:
             if (size := sum(map(len, waiting))) and (words is None or size >= _WORDS_PER_RUN):
                 yield index.Cut.of(np.concatenate(waiting))
                 waiting = []
+
+    def _mark(self, source: Counted, total: int, opening: Prints | None) -> None:
+        traits = {} if opening is None else source.traits or {}
+        words = index.words_of(np.append(landmarks(total, opening), outlines(traits)), source.tag)
+        self._unindexed.append(lambda: words)
 
     def _add(self, source: Counted, piece: Piece) -> None:
         def findable() -> Hashes:

@@ -8,7 +8,7 @@
 """
 
 from collections.abc import Collection, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import NamedTuple
 
@@ -17,8 +17,9 @@ import numpy as np
 from birchdb.arrays import Flags, Ints
 from birchdb.changes.append import evidence, identity, orders, respelling
 from birchdb.changes.append.edits import Edits, refusal
-from birchdb.changes.append.evidence import LONG, NO_PAIRS, Pairs, Records
+from birchdb.changes.append.evidence import NO_PAIRS, Pairs, Records
 from birchdb.changes.append.ledger import OPENING_ROWS, Held, Ledger, landmarks
+from birchdb.changes.append.overlap import Overlap
 from birchdb.changes.append.parts import Part
 from birchdb.changes.append.prints import (
     OTHERS,
@@ -27,6 +28,7 @@ from birchdb.changes.append.prints import (
     records,
     tally,
     unnumbered,
+    without_numbers,
 )
 from birchdb.changes.append.restamping import loose_stamps, with_our_stamps
 from birchdb.changes.digests import Hashes
@@ -34,7 +36,7 @@ from birchdb.store.records import Counted
 
 _ROWS_PER_LOOK_UP = 2**21
 _MOST_STRANGERS = 8  # Where records are common, every source has some of them.
-_NEWEST = 8  # The sources of which a part may be a rounded copy.
+_NEWEST = 8  # Sources that are tried for a rounded copy, whatever the index says.
 
 
 class Shared(NamedTuple):
@@ -111,10 +113,10 @@ class Match:
 
     def _find_restated(self) -> None:
         """A source whose rows the part has, in their order, with other digits."""
-        printer, end = self.part.printer, self._tries
+        printer = self.part.printer
         if not printer.orders:
             return
-        newest = self.ledger.sources("tag", range(max(end - _NEWEST, 1), end))
+        newest = self.ledger.sources("tag", self.ledger.newest_or_alike(_NEWEST, printer.traits))
         for source in filter(None, [self.namesake, *newest]):
             if not orders.are_alike(printer.orders, (source.traits or {}).get("orders", {})):
                 continue
@@ -236,32 +238,25 @@ class Match:
 
     def _compare(self, source: Counted, *, has_its_ids: bool = False) -> bool:
         """Returns whether it only seemed to share records."""
-        printer = self.part.printer
+        part, prints, printer = self.part, self._prints, self.part.printer
         held = stored = self.ledger.held(source)
         is_whole, restamped = source.signature == printer.signature, None
         if is_whole and not self.as_new:
             restamped = with_our_stamps(printer, self._prints, source, held)
             held = restamped.held if restamped else held
-        if is_whole and identity.is_renumbered(
-            self.part, source, held.prints, self._prints, self._tries
-        ):
-            is_whole, name = False, str(printer.identifier)
-            ours, theirs = Records(unnumbered(self._prints, name)), unnumbered(held.prints, name)
-            chance = printer.chance(False) * printer.chance_of_rest
-        else:
-            if is_whole not in self._ours:
-                self._ours[is_whole] = Records(_keys(self._prints, is_whole))
-            ours, theirs = self._ours[is_whole], _keys(held.prints, is_whole)
-            chance = printer.chance(is_whole)
-        rows = ours.equal_to(theirs)
-        rows = rows[self._is_new[rows]]
-        do_recur = self.as_new or identity.do_ids_recur(self.ledger, self.part)
-        if is_whole and identity.are_equal_by_chance(
-            self.part, source, held.prints, self._prints, len(rows), do_recur=do_recur
+        if is_whole not in self._ours:
+            self._ours[is_whole] = Records(_keys(self._prints, is_whole))
+        overlap = self._overlap(part, _keys(held.prints, is_whole), self._ours[is_whole], is_whole)
+        n_equal = len(overlap.pairs[0])
+        do_recur = self.as_new or identity.do_ids_recur(self.ledger, part)
+        if is_whole and (found := self._renumbered(source, held, n_equal)):
+            part, prints, held, pairs = found
+        elif is_whole and identity.are_equal_by_chance(
+            part, source, held.prints, prints, n_equal, do_recur=do_recur
         ):
             pairs = NO_PAIRS
         else:
-            pairs = self._true_pairs(source, theirs, ours, rows, chance, is_whole)
+            pairs = self._true_pairs(source, overlap)
         if restamped and restamped.unclear and len(pairs[0]) and not self.as_counted:
             columns = " and ".join(map(repr, restamped.unclear))
             what = f"has {len(pairs[0]):,} rows of {self._called(source)}, but for {columns}"
@@ -269,8 +264,8 @@ class Match:
         if not self.as_new:
             pairs = Edits(
                 self.ledger,
-                self.part,
-                self._prints,
+                part,
+                prints,
                 self._is_new,
                 source,
                 held,
@@ -281,59 +276,57 @@ class Match:
             ).added_to(pairs, is_whole=is_whole, has_its_ids=has_its_ids)
         if len(pairs[0]):
             self._share(source, stored, pairs)
-        return bool((len(rows) or printer.counts_from_one) and not len(pairs[0]))
+        return bool((n_equal or printer.counts_from_one) and not len(pairs[0]))
+
+    def _overlap(self, part: Part, theirs: Hashes, ours: Records, is_whole: bool) -> Overlap:
+        printer = part.printer
+        chances = printer.chance(is_whole), printer.chances.twins * is_whole
+        has_times = is_whole and printer.has_own_times
+        return Overlap(theirs, ours, self._is_new, *chances, has_times, self._tries)
+
+    def _renumbered(
+        self, source: Counted, held: Held, n_equal: int
+    ) -> tuple[Part, Prints, Held, Pairs] | None:
+        """If the source's records come again under other running numbers, both without those.
+
+        Without times, a timetable brings some of them every day. So it takes most, or a run.
+        """
+        if not identity.do_numbers_restart(self.part, source, held.prints, self._prints):
+            return None
+        name, ledger = str(self.part.printer.identifier), self.ledger
+        part = replace(self.part, printer=self.part.printer.without_identifier())
+        ours, theirs = (without_numbers(each, name) for each in (self._prints, held.prints))
+        overlap = self._overlap(part, records(theirs), Records(records(ours)), is_whole=True)
+        if (count := len(overlap.pairs[0])) == n_equal:
+            return None
+        pairs, is_most = overlap.settled, 2 * count > min(len(ours), len(theirs))
+        is_clear = part.printer.has_own_times or is_most or self.as_counted
+        if pairs is None or not (is_clear or len(overlap.run[0])):
+            if not overlap.is_suspect:
+                return None
+            if self.as_new:
+                identity.let_ids_recur(ledger, self.part)
+            if not identity.do_ids_recur(ledger, self.part):
+                rows = f"{count:,} row{'s' * (count > 1)}"
+                what = f"has {rows} of {self._called(source)} under other numbers"
+                raise refusal(self.part, what, may_be_counted=pairs is not None)
+            if not len((pairs := overlap.run)[0]):
+                return None
+        return part, ours, Held(theirs, held.numbers), pairs
 
     def _share(self, source: Counted, held: Held, pairs: Pairs) -> None:
         self._is_new[pairs[1]] = False
         self.shared.append(Shared(source, held, *pairs))
 
-    def _true_pairs(
-        self,
-        source: Counted,
-        theirs: Hashes,
-        ours: Records,
-        rows: Ints,
-        chance: float,
-        is_whole: bool,
-    ) -> Pairs:
-        """`rows` are ours that have an equal."""
-        if not len(rows):
-            return NO_PAIRS
-        tries = self._tries
-        old, new = evidence.pair_up(theirs, ours.keys[rows])
-        pairs, n_gone, n_new = (
-            (old, rows[new]),
-            len(theirs) - len(old),
-            self._is_new.sum() - len(old),
-        )
-        is_overlap = evidence.is_overlap(
-            theirs, ours.keys[rows], len(ours.keys), ours.n_doubles, chance, tries
-        )
-        repeats = max(ours.repeat_rate, evidence.repeat_rate(theirs))
-        # Where rows have times, the odd repeat is one event entered twice, and shows no chance.
-        is_odd = repeats * min(len(theirs), len(ours.keys)) < evidence.ODD_REPEATS
-        if not (is_odd and is_whole and self.part.printer.has_own_times):
-            chance = max(chance, repeats)
-        # A new row may happen to equal one that is gone.
-        if is_overlap and chance * n_gone * n_new < 0.5:
-            return pairs
-        is_namesake, is_equal = source == self.namesake, not (n_gone or n_new)
-        if is_namesake and not n_gone and (is_equal or self.part.found.table):
-            return pairs
-        if is_equal and evidence.is_telling_tally(np.unique(theirs, return_counts=True)[1], tries):
-            return pairs
-        old, new = evidence.common_run(theirs, ours.keys)
-        if len(old) and evidence.is_telling_run(theirs[old], chance, tries * len(theirs)):
-            return old[self._is_new[new]], new[self._is_new[new]]
+    def _true_pairs(self, source: Counted, overlap: Overlap) -> Pairs:
+        is_namesake = source == self.namesake and bool(len(overlap.pairs[0]))
+        if is_namesake and not overlap.n_gone and (not overlap.n_new or self.part.found.table):
+            return overlap.pairs
+        if overlap.settled is not None:
+            return overlap.settled
         if self.as_new:
-            return pairs if is_overlap else NO_PAIRS
-        is_long_twin = is_equal and len(theirs) >= LONG
-        if (
-            is_overlap
-            or is_namesake
-            or is_long_twin
-            or evidence.agrees_in_place(theirs, ours.keys, chance, tries)
-        ):
+            return overlap.likeliest
+        if is_namesake or overlap.is_suspect:
             raise refusal(
                 self.part,
                 f"shares records with {self._called(source)}, but they repeat too often to tell "

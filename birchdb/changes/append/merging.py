@@ -3,6 +3,7 @@
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
 
+from birchdb.changes.append.evidence import Chances
 from birchdb.changes.append.ledger import Held, Ledger
 from birchdb.changes.append.matching import Match
 from birchdb.changes.append.parts import Part
@@ -50,7 +51,8 @@ def carry_records(other: Access, writer: Writer, positions: list[int]) -> str | 
 
 def _is_shared(ledger: Ledger, source: Counted, held: Held) -> bool:
     held = held.only(held.numbers > 0)
-    printer = Printer(Selection(), source.signature, (), chances=(source.chance, source.chance))
+    chances = Chances(source.chance, source.chance)
+    printer = Printer(Selection(), source.signature, (), chances=chances)
     match = Match(
         ledger, _StoredPart(Input(""), printer, 0, len(held.numbers), None, None, held), as_new=True
     )

@@ -3,9 +3,11 @@
 from typing import Any
 
 import numpy as np
+import xxhash
 
 from birchdb.arrays import Floats
 from birchdb.changes.append.traits import cell_hashes, packed, unpacked
+from birchdb.changes.digests import Hashes
 
 # By column, the first rows' ranks. A sorted column has the same in any source, so its digest too.
 Orders = dict[str, list[Any]]
@@ -42,3 +44,16 @@ def are_alike(ours: Orders, theirs: Orders) -> bool:
         elif our_digest is their_digest:
             is_telling |= min(len({*each}) for each in ranks.tolist()) >= _FEWEST_RANKS
     return is_telling
+
+
+def outlines(traits: dict[str, Any]) -> Hashes:
+    """Words by which the index finds a changed copy of a source, however old that is.
+
+    One for where each column has its extremes, and one for its first cells, if those are kept.
+    """
+    columns = {name: ranks for name, (ranks, _) in traits.get("orders", {}).items()}
+    words = list(map(repr, (traits.get("cells") or {}).items()))
+    for name, ranks in (columns | (traits.get("ranks") or {})).items():
+        order = np.argsort(unpacked(ranks)[:ORDERED_ROWS], kind="stable").tolist()
+        words += [repr((name, order[:2], order[-1])), repr((name, order[0], order[-2:]))]
+    return np.array([xxhash.xxh3_64_intdigest(word.encode()) for word in words], np.uint64)

@@ -7,6 +7,7 @@ import math
 import re
 import unicodedata
 from collections import Counter
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from typing import Any, Self
@@ -14,7 +15,8 @@ from typing import Any, Self
 import numpy as np
 import xxhash
 
-from birchdb.changes.append.evidence import chance_of_rows, repeat_rate
+from birchdb.changes.append.evidence import ODD_REPEATS, Chances, chances_of, repeat_rate
+from birchdb.changes.append.index import distinct
 from birchdb.changes.append.orders import Orders, orders_of
 from birchdb.changes.append.traits import (
     RANKED_COLUMNS,
@@ -36,6 +38,7 @@ from birchdb.store.layout import Layout
 # and the times, if they have further columns.
 VALUES, OTHERS, IDENTIFIER, DATED = range(4)
 Prints = Hashes
+CELL_RANGE = 2**35
 
 # Exports number their rows anew each time, so these columns say nothing about a row.
 _ROW_COUNTER = re.compile(r"|#|index|level_0|row[ _.]?(num(ber)?|names?)?|unnamed: 0|__index.*")
@@ -62,12 +65,24 @@ def records(prints: Prints) -> Hashes:
     return np.asarray(prints[:, VALUES] + prints[:, OTHERS])
 
 
+def are_ids(hashes: Hashes, rows: Hashes) -> bool:
+    """Whether they never repeat, but in the odd row that was entered twice. `rows` are records."""
+    count = len(distinct(hashes))
+    return count == len(hashes) or len(distinct(rows)) == count > (1 - ODD_REPEATS) * len(hashes)
+
+
 def unnumbered(prints: Prints, identifier: str) -> Hashes:
     """The records, less a column that only numbers them."""
     if not prints[:, IDENTIFIER].any():
         return np.ascontiguousarray(prints[:, VALUES])
     rest = unmixed(prints[:, OTHERS]) - prints[:, IDENTIFIER] * _factors((identifier,))
     return np.asarray(prints[:, VALUES] + rest)
+
+
+def without_numbers(prints: Prints, identifier: str) -> Prints:
+    """As they would be without that column."""
+    rest = unnumbered(prints, identifier) - prints[:, VALUES]
+    return widened(np.column_stack([prints[:, VALUES], mixed(rest) * (rest != 0)]))
 
 
 def restamped(prints: Prints, changes: dict[str, tuple[int, int]]) -> Prints:
@@ -86,7 +101,7 @@ class Printer:
     signature: str  # Records can be compared only where this agrees.
     _features: tuple[str, ...]
     identifier: str | None = None
-    chances: tuple[float, float] | None = None  # That two rows' records, or values, are equal.
+    chances: Chances = field(default_factory=Chances)
     chance_of_rest: float = 1  # That their columns are, but for the features and the identifier.
     stamps: dict[str, int] = field(default_factory=dict)
     exports: dict[str, int] = field(default_factory=dict)  # Those that date a copy, in every row.
@@ -97,6 +112,8 @@ class Printer:
     ranks: Ranks | None = None  # If its ids count from 1.
     cells: tuple[Cells, dict[str, float]] = field(default_factory=lambda: ({}, {}))
     usual_identifier: str | None = None
+    _chances_of_rest: Chances = field(default_factory=Chances)  # Without a running number.
+    _is_judged: bool = False
     _typed_as_times: tuple[str, ...] = ()
     _first_rows: FirstRows = field(default_factory=FirstRows)
 
@@ -113,11 +130,15 @@ class Printer:
         return cls(replace(selection, others=others), signature, tuple(layout.feature_names))
 
     def chance(self, is_whole: bool) -> float:
-        return (self.chances or (0, 0))[not is_whole]
+        return self.chances.record if is_whole else self.chances.values
 
     def chance_of_values(self, prints: Prints) -> float:
         """That two of these rows have equal ones, whether or not the columns are independent."""
         return max(self.chance(False), repeat_rate(prints[:, VALUES]))
+
+    @property
+    def n_features(self) -> int:
+        return len(self._features)
 
     @property
     def width(self) -> int:
@@ -197,6 +218,19 @@ class Printer:
         """What a source with nothing else beside its features has for these ids."""
         return mixed(ids * _factors((str(self.identifier),)))
 
+    def without_identifier(self) -> Self:
+        """For prints from which `without_numbers` has taken it."""
+        return replace(self, identifier=None, ranks=None, chances=self._chances_of_rest)
+
+    def without_each_feature(self, prints: Prints) -> Iterator[Hashes]:
+        """Words that lie within `CELL_RANGE` of each other where only that feature differs.
+
+        A feature adds its bits times an odd factor to the hash, and that product can be undone.
+        """
+        whole = unmixed(prints[:, VALUES]) + prints[:, OTHERS]
+        for factor in _factors(self._features).tolist():
+            yield whole * np.uint64(pow(factor, -1, 2**64))
+
     def ids_in(self, prints: Prints) -> Hashes:
         """Of its own rows, or of a source whose identifier has the same name."""
         if prints[:, IDENTIFIER].any():
@@ -211,34 +245,40 @@ class Printer:
 
     def __call__(self, batch: Batch) -> Hashes:
         prints, names = np.zeros((len(batch), self.width), np.uint64), self.selection.others
-        if self.chances is None:
-            self.chances = chance_of_rows(batch)
-            if batch.others is not None:
-                self._judge(dict(zip(names, batch.others[:_JUDGED_ROWS].T, strict=False)))
+        prints[:, VALUES] = _of_values(batch.values, self._features)
+        others = batch.others if names else None
+        if others is not None:
+            prints[:, OTHERS] = mixed(np.einsum("ij,j", others, _factors(names)))
+        if not self._is_judged:
+            self._is_judged, self.chances = True, chances_of(batch)
+            if others is not None:
+                cells = dict(zip(names, others[:_JUDGED_ROWS].T, strict=False))
+                self._judge(cells, records(prints[:_JUDGED_ROWS]))
+                if self.identifier:
+                    rest = np.delete(others, names.index(self.identifier), axis=1)
+                    self._chances_of_rest = chances_of(replace(batch, others=rest))
             if not self.identifier and batch.values.dtype != object:
                 self.orders = orders_of(batch.values, _some(self._features, set()))
-        prints[:, VALUES] = _of_values(batch.values, self._features)
-        if batch.others is not None and names:
-            prints[:, OTHERS] = mixed(np.einsum("ij,j", batch.others, _factors(names)))
-            for name, hashes in zip(map(_folded, names), batch.others.T, strict=False):
+        if others is not None:
+            for name, hashes in zip(map(_folded, names), others.T, strict=False):
                 if name in self.exports and (hashes != self.exports[name]).any():
                     del self.exports[name]
             if self.identifier:
-                ids = batch.others[:, names.index(self.identifier)]
-                self._first_rows.take(ids, batch.values, batch.others)
+                ids = others[:, names.index(self.identifier)]
+                self._first_rows.take(ids, batch.values, others)
                 if len(names) > 1:
                     prints[:, IDENTIFIER] = ids
                 if prints.shape[1] > DATED and _is_observed_id(self.identifier):
                     dated = self.identifier, *self._named_as_times
-                    columns = batch.others[:, list(map(names.index, dated))]
+                    columns = others[:, list(map(names.index, dated))]
                     prints[:, DATED] = mixed(np.einsum("ij,j", columns, _factors(dated)))
         return prints
 
-    def _judge(self, columns: dict[str, Hashes]) -> None:
+    def _judge(self, columns: dict[str, Hashes], rows: Hashes) -> None:
         keys = self.selection.keys
         named = [name for name in columns if name in keys or identifiers.is_identifier_name(name)]
         named.sort(key=lambda name: name != self.usual_identifier)
-        self.identifier = next((name for name in named if not repeat_rate(columns[name])), None)
+        self.identifier = next((name for name in named if are_ids(columns[name], rows)), None)
         columns.pop(self.identifier or "", None)
         if self.identifier:
             self.chance_of_rest = math.prod(repeat_rate(each[:500]) for each in columns.values())

@@ -19,7 +19,7 @@ from birchdb.arrays import Flags
 from birchdb.changes.append.evidence import (
     IMPLAUSIBLE,
     chance_of_column,
-    chance_of_rows,
+    chances_of,
     repeat_rate,
 )
 from birchdb.changes.append.traits import (
@@ -91,7 +91,7 @@ class Moves:
             self._first_values += list(batch.values[:room, :RANKED_COLUMNS].copy())
         self._new.append(hashes)
         if self._chance is None:
-            self._chance = chance_of_rows(batch)[1]
+            self._chance = chances_of(batch).values
         columns = zip(_columns(batch.values), self._cells, self._have_come, strict=False)
         for column, cells, have_come in columns:
             new = cell_hashes(column).astype(np.uint64)
