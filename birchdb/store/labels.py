@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 from birchdb.store.db.dialects import dialect
 from birchdb.store.db.transaction import Transaction
 from birchdb.store.db.value_lists import among, in_generations, listed
-from birchdb.store.generations import NO_CLUSTER, Generations
+from birchdb.store.generations import KEPT, NO_CLUSTER, STALE, Generations
 from birchdb.store.layout import Layout
 from birchdb.store.schema import tree_tables
 
@@ -62,6 +62,14 @@ class LabelStore:
             if len(held):
                 wanted = f"SELECT {number}", ["row_number"], [held.astype("int64")]
                 self._delete(*in_generations(self._tx, self._name, *wanted))
+
+    def rename(self, source: str, name: str) -> None:
+        """The source's labels take the place of any that had this name."""
+        replaced = self.generations.of([name], unseen_too=True)
+        self.generations.save([replace(g, is_visible=False, state=STALE) for g in replaced])
+        statement = """UPDATE birchdb_generations SET source = ?, address = NULL
+            WHERE tree_id = ? AND source = ? AND (is_visible OR state = ?)"""
+        self._tx.sql(statement, [name, self._tree_id, source, KEPT])
 
     def holders(self, keys: list[Any]) -> list[tuple[int, int]]:
         """The position of each key that has a label, and the generation of that label."""

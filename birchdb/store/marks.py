@@ -5,7 +5,7 @@ from dataclasses import asdict, dataclass, fields
 from itertools import count
 from typing import Any
 
-from sqlalchemy import Table, delete, insert, select
+from sqlalchemy import Table, delete, insert, select, update
 
 from birchdb.store.db.transaction import Transaction
 from birchdb.store.schema import tables
@@ -16,7 +16,7 @@ KEYED_ROWS = "keyed rows"
 
 @dataclass(frozen=True)
 class Mark:
-    source: str  # The name that it first had, which labels carry.
+    source: str  # The name that its labels carry.
     path: str | None = None  # Where it was last read.
     rows_done: int = 0
     cursor: dict[str, Any] | None = None
@@ -68,7 +68,7 @@ def save_stamp(tx: Transaction, tree_id: int, stamp: int, file_digest: str | Non
 
 
 def table_mark(tx: Transaction, tree_id: int, name: str) -> Mark | None:
-    """The mark of the table last read under this name, or else first read under it."""
+    """The mark of the table last read under this name, or else the one that has it."""
     namesakes = (mark for mark in all_marks(tx, tree_id) if name in (mark.path, mark.source))
     return max(namesakes, key=lambda mark: mark.path == name, default=None)
 
@@ -81,6 +81,11 @@ def free_name(name: str, taken: Container[str]) -> str:
 def save_mark(tx: Transaction, tree_id: int, mark: Mark) -> None:
     tx.sql("DELETE FROM birchdb_marks WHERE tree_id = ? AND source = ?", [tree_id, mark.source])
     tx.execute(insert(tables.marks).values(tree_id=tree_id, **asdict(mark)))
+
+
+def rename_mark(tx: Transaction, tree_id: int, source: str, name: str) -> None:
+    for table in (tables.marks, tables.bands, tables.contents):
+        tx.execute(update(table).filter_by(tree_id=tree_id, source=source).values(source=name))
 
 
 def all_contents(tx: Transaction, tree_id: int) -> list[Content]:

@@ -70,7 +70,7 @@ def test_a_grown_file_adds_and_labels_its_tail(db, url, log, tmp_path):
         assert db.run("t", older).ingested.added == 0
     assert_holds(db.tree("t"), ROWS)
     labels = query(url, "SELECT source, row_number, cluster_id FROM t_labels ORDER BY 2")
-    assert labels == [(str(log), *pair) for pair in enumerate(db.tree("t").predict(ROWS), 1)]
+    assert labels == [(str(renamed), *row) for row in enumerate(db.tree("t").predict(ROWS), 1)]
 
 
 def _json_lines(rows):

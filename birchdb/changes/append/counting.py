@@ -1,6 +1,8 @@
 """Entering a part in the ledger, a commit's worth of rows at a time."""
 
+import os
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -14,9 +16,11 @@ from birchdb.changes.append.parts import LocalPart, Part
 from birchdb.changes.append.prints import VALUES, in_order
 from birchdb.changes.append.traits import were_skipped
 from birchdb.changes.summing import take_out_numbered
+from birchdb.errors import SourceError
 from birchdb.handle.open_tree import Writer
 from birchdb.sources.interface import Batch
 from birchdb.store.records import Counted, Place
+from birchdb.store.source_tables import table_name
 
 
 class Step(NamedTuple):
@@ -39,7 +43,7 @@ def count(match: Match, size: int, *, has_keys: bool) -> Iterator[Step]:
     if match.as_new:
         signs = signs.clip(0)  # What was forgotten is counted again.
     name = _hand_over(match, has_keys)
-    source = match.continued or part.begin_in(ledger, None)
+    source = _continued(match, match.continued) if match.continued else part.begin_in(ledger, None)
     if source.name is None:
         source = ledger.save(replace(source, name=name or ledger.free_name(name_of(part))))
     if match.continued and source.traits is not None and part.n_rows > source.n_rows:
@@ -89,12 +93,7 @@ def name_of(part: Part) -> str:
 
 def _hand_over(match: Match, has_keys: bool) -> str | None:
     """A row's label goes with its record. Returns a name that the part inherits, if any."""
-    ledger, old = match.ledger, None if match.continued or has_keys else match.namesake
-    if old and not (old.name or "").startswith(match.part.name):
-        old = None
-    # Rows that have left a file have no number there, unless they live on under another path.
-    if old and all(each.source != old for each in match.shared):
-        old = None if match.as_new or len(ledger.places("number", [old.number])) > 1 else old
+    ledger, old = match.ledger, None if match.continued or has_keys else _earlier_state(match)
     if old:
         ledger.save(replace(old, name=None))
     for source, held, theirs, ours in match.shared:
@@ -106,7 +105,69 @@ def _hand_over(match: Match, has_keys: bool) -> str | None:
         ledger.rewrite(replace(source, open_end=end), held.only(is_kept))
         if not has_keys:
             drop_labels(match, source, held.numbers[theirs], ours)
-    return old.name if old else None
+    return _name_here(match, old) if old else None
+
+
+def _earlier_state(match: Match) -> Counted | None:
+    """The source that the part has overwritten, whose other rows have no number any more."""
+    part, old, shared = match.part, match.namesake, [each.source for each in match.shared]
+    if not old:  # Files come and go, but a table that is gone and has left rows here was renamed.
+        return next((each for each in shared if part.found.table and _has_moved(match, each)), None)
+    if not (_is_named_for(old, part.name) or _has_moved(match, old)):
+        return None
+    places = match.ledger.places("number", [old.number])
+    lives_on = any(each.path != part.path and not _is_gone(each, part) for each in places)
+    return old if old in shared or not (match.as_new or lives_on) else None
+
+
+def _continued(match: Match, source: Counted) -> Counted:
+    """Under the part's name, if that is where it lies now."""
+    if match.part.n_rows < source.n_rows or not _has_moved(match, source):
+        return source
+    if (old := match.namesake) and old != source and _is_named_for(old, match.part.name):
+        match.ledger.save(replace(old, name=None))
+    return match.ledger.save(replace(source, name=_name_here(match, source)))
+
+
+def _has_moved(match: Match, source: Counted) -> bool:
+    """Whether the part stands in for the file or table that the source is named for."""
+    part = match.part
+    if not part.place or _is_named_for(source, part.name):
+        return False
+    for place in match.ledger.places("number", [source.number]):
+        if _is_named_for(source, place.path) and _is_table(place) == bool(part.found.table):
+            # A table is often renamed to make room for another, so the name's use proves nothing.
+            return (_is_table(place) and source == match.continued) or _is_gone(place, part)
+    return False
+
+
+def _name_here(match: Match, source: Counted) -> str | None:
+    """Its labels follow in the same commit."""
+    if _is_named_for(source, match.part.name):
+        return source.name
+    name = match.ledger.free_name(match.part.name)
+    match.ledger.also(lambda writer: writer.labels.rename(str(source.name), name))
+    return name
+
+
+def _is_named_for(source: Counted, path: str) -> bool:
+    return source.name == path or (source.name or "").startswith(f"{path} (")
+
+
+def _is_table(place: Place) -> bool:
+    return not os.path.isabs(place.path)
+
+
+def _is_gone(place: Place, part: Part) -> bool:
+    """Only the database that the part lies in is asked."""
+    if not _is_table(place):
+        return not os.path.exists(place.path)
+    store, there, here = part.found.store, place.address or {}, part.found.address or {}
+    if not (store and "table" in there and there.get("source_db") == here.get("source_db")):
+        return False
+    with suppress(SourceError), store.read() as tx:
+        return not table_name(tx, there["table"], store.address)
+    return True
 
 
 def drop_labels(

@@ -243,6 +243,8 @@ class _Follow:
             moved = replace(mark, rows_done=mark.rows_done + stop, cursor=state.to_json())
             yield Change(partial(self._move, moved, bands), rows.batches(start=start, stop=stop))
             start = stop
+        if self._stored and mark.source != load.input.name and load.input.name not in self._taken:
+            yield Change(partial(self._rename, self._stored))
         for warning in self._warnings:
             logging.getLogger("birchdb").warning("%s", warning)
         load.job.message = "; ".join(self._warnings) or load.job.message
@@ -266,3 +268,13 @@ class _Follow:
         for band, hashes in bands:
             save_band(tx, tree_id, mark.source, band, hashes)
         self._stored = mark
+
+    @contextmanager
+    def _rename(self, mark: Mark, writer: Writer) -> Iterator[None]:
+        """A table goes by the name under which it was last read."""
+        name = self._load.input.name
+        if marks.table_mark(writer.tx, writer.tree_id, name) != mark:
+            raise OvertakenError
+        yield
+        marks.rename_mark(writer.tx, writer.tree_id, mark.source, name)
+        writer.labels.rename(mark.source, name)
