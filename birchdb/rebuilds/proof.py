@@ -15,7 +15,7 @@ import numpy as np
 from birchdb.arrays import Floats
 from birchdb.errors import InvalidValueError, SourceError
 from birchdb.figures import format_figure
-from birchdb.handle.open_tree import OpenTree
+from birchdb.handle.open_tree import Access, OpenTree
 from birchdb.rebuilds.origins import Origin
 from birchdb.rebuilds.scratch import blank_like, copy_of, feed, give_layout
 from birchdb.rebuilds.wish import unfitted
@@ -34,18 +34,19 @@ _log = logging.getLogger("birchdb")
 
 class Totals(NamedTuple):
     n: float
+    n_rows: int  # Those that it tells apart, whether or not they have any weight.
     moments: Floats  # Each number's mean, and its deviation.
     slack: float = _ROUNDING
 
     @classmethod
     def of(cls, tree: OpenTree) -> "Totals":
         with tree.reading() as access:
-            layout, n = access.record.shape, access.size().n
+            layout, n, n_rows = access.record.shape, access.size().n, _n_rows(access)
             if not (layout.is_numeric and n):
-                return cls(n, np.empty((2, 0)))
+                return cls(n, n_rows, np.empty((2, 0)))
             moments = summary_of(access).moments()
         figures = np.array([moments["mean"], moments["spread"]])[:, layout.number_places]
-        return cls(n, figures, _FADED if layout.time and tree.record.aged_at else _ROUNDING)
+        return cls(n, n_rows, figures, _FADED if layout.time and tree.record.aged_at else _ROUNDING)
 
     def agree(self, other: "Totals") -> bool:
         if abs(self.n - other.n) > self.slack * self.n:
@@ -63,11 +64,14 @@ class Proof:
     def require(self, new: OpenTree, *, is_read_alike: bool) -> None:
         """`new` is made from these sources, and may have read them just as the tree does."""
         before = held = Totals.of(self.tree)
+        found = None
         try:
             found = Totals.of(new) if is_read_alike else self._afresh()
             if found.agree(held):
+                self._require_distinct(new, found)
                 return
             if found.agree(held := self._caught_up()):
+                self._require_distinct(new, found)
                 _log.info(
                     f"the sources' changes since the last ingest take the tree from "
                     f"{format_figure(before.n)} rows to {format_figure(held.n)}"
@@ -85,6 +89,8 @@ class Proof:
                 held = self._caught_up(as_counted=True)
         if self._causes() or not self._gains_a_key(new):
             raise self.refusal(fault)
+        if found and found.n_rows >= held.n_rows:  # The sources are not what lacks rows.
+            self._require_distinct(new, held)
         n_new = Totals.of(new).n
         if (lost := max(before.n, held.n) - n_new) > _ROUNDING * held.n:
             raise self.refusal(f"the sources lack {format_figure(lost)} of its rows")
@@ -93,6 +99,16 @@ class Proof:
             f"the sources have changed since they were counted; the tree now has their "
             f"{format_figure(n_new)} rows as they stand"
         )
+
+    def _require_distinct(self, new: OpenTree, rows: Totals) -> None:
+        """A file's rows replace those of earlier files that have their keys."""
+        if (key := new_key(self.tree, new)) and (lost := rows.n_rows - Totals.of(new).n_rows) > 0:
+            raise InvalidValueError(
+                f"tree {self.tree.record.name!r} was not rebuilt, since the key {key} repeats "
+                f"across its sources, and {lost:,} rows that it counts as distinct would be lost. "
+                f"Add a column that tells them apart, as in --key COLUMN,{key}, or do without "
+                "this key; if they are the same rows, pass --sources-only to keep the last of each"
+            )
 
     def refusal(self, fault: str) -> InvalidValueError:
         causes = "".join(f"; {cause}" for cause in self._causes())
@@ -139,10 +155,10 @@ class Proof:
         with self.tree.reading() as access:
             record, n = access.record, access.size().n
             sources = RecordStore(access.tx, access.tree_id).sources()
-            counted = sum(mark.rows_done for mark in marks.all_marks(access.tx, access.tree_id))
+            has_unrecorded = not (record.shape.tracks_rows or record.shape.weight) and (
+                n > _n_rows(access) + 0.5
+            )
         forgotten = sum(source.n_forgotten for source in sources)
-        counted += sum(source.n_kept for source in sources)
-        has_unrecorded = n > counted + 0.5 and not (record.shape.tracks_rows or record.shape.weight)
         causes = {
             f"{listing(self.gone, 3)} cannot be found": self.gone,
             f"{forgotten:,} rows were forgotten": forgotten,
@@ -151,6 +167,23 @@ class Proof:
             "its weights have aged": record.aged_at is not None and not record.shape.time,
         }
         return [cause for cause, holds in causes.items() if holds]
+
+
+def new_key(tree: OpenTree, new: OpenTree) -> str | None:
+    """The key by which the new tree keeps its rows, unless the old one did so too."""
+    was, now = (
+        ",".join(key.name for key in layout.keys if layout.tracks_rows)
+        for layout in (tree.record.shape, new.record.shape)
+    )
+    return now if now and now != was else None
+
+
+def _n_rows(access: Access) -> int:
+    if access.record.shape.tracks_rows:
+        return access.rows.count()
+    sources = RecordStore(access.tx, access.tree_id).sources()
+    followed = marks.all_marks(access.tx, access.tree_id)
+    return sum(each.n_kept for each in sources) + sum(each.rows_done for each in followed)
 
 
 def _first_sentence(error: Exception) -> str:

@@ -18,7 +18,7 @@ from birchdb.options import RUN_OPTIONS, ClusterOptions, ReadingOptions, split_o
 from birchdb.rebuilds.filling import from_sources, from_stored_rows, keep_mixed, plan_on_stored_rows
 from birchdb.rebuilds.heirs import with_old_ids
 from birchdb.rebuilds.origins import Origin, Origins
-from birchdb.rebuilds.proof import Proof
+from birchdb.rebuilds.proof import Proof, new_key
 from birchdb.rebuilds.switch import Clocks, set_forward, switch
 from birchdb.rebuilds.wish import Wish
 from birchdb.results import Ingested, Labelled, Rebuilt
@@ -106,6 +106,8 @@ def _fill(
         proof.require(new, is_read_alike=is_alike)
     elif origins.gone:
         _log.warning(f"{listing(origins.gone, 3)} cannot be found, and was left out")
+    if ingested.updated and (key := new_key(tree, new)):
+        _log.warning(f"{ingested.updated:,} rows gave way to later ones with the same {key}")
     return new, ingested, read
 
 

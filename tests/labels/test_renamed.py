@@ -164,7 +164,8 @@ def test_a_file_is_moved_and_then_rolls(db, database_url, tmp_path):
     db.run("t", copy := saved(frame[:200], tmp_path / "copy.csv"))
     assert sources(url) == {str(old): 200}
     copy.unlink()
-    assert db.run("t", new := old.rename(tmp_path / "new.csv")).labelled.labelled == 0
+    new = old.rename(tmp_path / "new.csv")
+    assert db.run("t", new).labelled.labelled == 0
     assert sources(url) == {str(new): 200}
     db.run("t", saved(frame[100:], new), k=3)
     assert (db.tree("t").n, sources(url)) == (400, {str(new): 300})
