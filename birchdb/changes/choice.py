@@ -53,7 +53,7 @@ def _keyless(tree: OpenTree, cleanup: ExitStack, found: Input, load: Load | None
     if found.table and tree.record.layout:
         from birchdb.changes.cursor.tracker import CursorTracker, followed_by
 
-        if cursor := followed_by(tree, found, by_rows=bool(load and not load.options.as_new)):
+        if cursor := followed_by(tree, found, load.options if load else None):
             if load:
                 load.options = replace(load.options, cursor=cursor)
             return CursorTracker(tree, cleanup, found)

@@ -1,5 +1,6 @@
 """Which of a source's files are as they were when they were counted. None is parsed to tell."""
 
+import os
 from dataclasses import dataclass, field, replace
 from typing import Self
 
@@ -36,12 +37,21 @@ class Survey:
                 and not (row[0] and row[0] == (each.listed or each.status))
             ]
             places = {place.path: place for place in store.places("path", unsure)}
+            originals = [row[2] for path, row in standing.items() if row[2] not in (path, None)]
+            orphaned = {
+                (place.path, place.number)
+                for place in store.places("path", originals)
+                if os.path.isabs(place.path) and not os.path.exists(place.path)
+            }
         for each in inputs:
             place, row = places.get(each.name), standing.get(each.name)
             if not row or (as_new and row[-1]) or (place and not each.holds(place)):
                 survey.changed.append(each)
                 continue
-            _, n_rows, name, tag, source_rows, _ = row
+            _, n_rows, name, tag, source_rows, number, _ = row
+            if n_rows == source_rows and (name, number) in orphaned:
+                survey.changed.append(each)  # A copy takes over the labels of a file that is gone.
+                continue
             if name and n_rows == source_rows and name not in survey.settled:
                 survey.settled[name], survey.positions[name] = each, {"tag": tag, "rows": n_rows}
             survey.n_settled_rows += n_rows

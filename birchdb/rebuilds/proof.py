@@ -114,7 +114,8 @@ class Proof:
         causes = "".join(f"; {cause}" for cause in self._causes())
         return InvalidValueError(
             f"tree {self.tree.record.name!r} was not rebuilt, since {fault}{causes}. Give a SOURCE "
-            "that has just its rows, or pass --sources-only to take the sources as they are"
+            "that has just its rows, or pass --sources-only to take the sources as they are and "
+            "drop any other rows"
         )
 
     def no_sources(self) -> InvalidValueError:

@@ -83,7 +83,8 @@ class RecordStore:
 
     def standing(self, paths: Sequence[str]) -> dict[str, tuple[Any, ...]]:
         """For these files, if not more: the status and rows, and those of each one's source."""
-        query = """SELECT p.path, p.status, p.n_rows, s.name, s.tag, s.n_rows, s.n_forgotten
+        query = """SELECT p.path, p.status, p.n_rows,
+                s.name, s.tag, s.n_rows, s.number, s.n_forgotten
             FROM birchdb_places p
             LEFT JOIN birchdb_sources s ON s.tree_id = p.tree_id AND s.number = p.number
             WHERE p.tree_id = ?"""

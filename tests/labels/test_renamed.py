@@ -181,3 +181,29 @@ def test_a_file_is_renamed_in_its_folder(db, database_url, tmp_path):
     db.run("t", k=3)
     assert sources(database_url) == {str(first): 200, str(second): 100}
     assert not wrong_by_number(database_url, db.tree("t"), rows(200), first)
+
+
+def test_a_copy_takes_over_the_labels_when_the_original_goes(db, database_url, tmp_path):
+    (folder := tmp_path / "in").mkdir()
+    first = saved(rows(200), folder / "a.csv")
+    db.run("t", folder, k=5)
+    copy = saved(rows(200), folder / "b.csv")
+    for _ in range(2):
+        db.run("t")
+    assert sources(database_url) == {str(first): 200}
+    first.unlink()
+    assert db.run("t").ingested.added == 0
+    assert sources(database_url) == {str(copy): 200}
+    assert not wrong_by_number(database_url, db.tree("t"), rows(200), copy)
+
+
+@pytest.mark.parametrize("cursor", [None, "id"])
+def test_as_new_does_not_count_a_renamed_table_again(db, database_url, cursor):
+    url = database_url
+    grow(url, "old", 0)
+    db.run("t", table="old", cursor="id", k=5)
+    query(url, "DELETE FROM old WHERE id BETWEEN 20 AND 60")
+    grow(url, "old", 1)
+    query(url, RENAME.format("old"))
+    assert db.run("t", table="e", cursor=cursor, as_new=True).ingested.added == 200
+    assert db.tree("t").n == 400

@@ -16,6 +16,7 @@ from birchdb.changes.inputs import Input
 from birchdb.encoding.plan import has_columns, select
 from birchdb.errors import SourceError
 from birchdb.handle.open_tree import Access, OpenTree
+from birchdb.options import IngestOptions
 from birchdb.sources.interface import Batch
 from birchdb.sources.table import TableSource
 from birchdb.store import marks
@@ -23,19 +24,26 @@ from birchdb.store.bands import band_numbers, read_band
 from birchdb.store.marks import Mark
 
 
-def find_mark(tree: OpenTree, found: Input, *, by_rows: bool) -> Mark | None:
-    """`by_rows` also finds a table that was followed under another name or address."""
+def find_mark(tree: OpenTree, found: Input, options: IngestOptions | None = None) -> Mark | None:
+    """An ingest also finds a table that was followed under another name or address."""
     if not tree.record.layout:
         return None
     with tree.reading() as access:
-        if (mark := marks.table_mark(access.tx, access.tree_id, found.name)) or not by_rows:
+        if (mark := marks.table_mark(access.tx, access.tree_id, found.name)) or not options:
             return mark
         followed = [each for each in marks.all_marks(access.tx, access.tree_id) if each.cursor]
     for mark in followed:
         with found.opened(tree.record.shape.kind) as source:
             assert isinstance(source, TableSource)
-            if _is_same_table(tree, found, source, mark):
-                return mark
+            is_same = _is_same_table(tree, found, source, mark)
+        if is_same:
+            return mark
+        if is_same is None and not options.as_new:
+            raise SourceError(
+                f"{found.name} has some of the counted rows of {mark.source}, among others, which "
+                "may be chance. If all its rows are new, pass --as-new; if it is the same table, "
+                "read it under its old name, or load it into a new tree with --key"
+            )
     return None
 
 
@@ -74,8 +82,8 @@ def have_same_rows(*sides: tuple[Access, Mark]) -> bool:
     return False
 
 
-def _is_same_table(tree: OpenTree, found: Input, source: TableSource, mark: Mark) -> bool:
-    """By its newest rows up to the mark. Values that repeat can agree by chance; others cannot."""
+def _is_same_table(tree: OpenTree, found: Input, source: TableSource, mark: Mark) -> bool | None:
+    """By its newest rows up to the mark. None if they agree in part, as values that repeat may."""
     state = CursorState(**mark.cursor or {})
     if state.top is None or not has_columns(source, [state.column]):
         return False
@@ -105,10 +113,4 @@ def _is_same_table(tree: OpenTree, found: Input, source: TableSource, mark: Mark
     telling = is_counted[(counts[groups] == 1) & is_known]
     if not is_counted.any() or (len(telling) and not telling.any()):
         return False
-    if is_counted[is_known].all() or 2 * telling.sum() > len(telling):
-        return True
-    raise SourceError(
-        f"{found.name} has some of the counted rows of {mark.source}, among others, which may be "
-        "chance. If all its rows are new, pass --as-new; if it is the same table, read it under "
-        "its old name, or load it into a new tree with --key"
-    )
+    return bool(is_counted[is_known].all() or 2 * telling.sum() > len(telling)) or None

@@ -32,6 +32,7 @@ from birchdb.encoding.keys import typed_key
 from birchdb.encoding.plan import selection_for
 from birchdb.errors import InvalidValueError, SourceError
 from birchdb.handle.open_tree import OpenTree, Writer
+from birchdb.options import IngestOptions
 from birchdb.sources.interface import Batch
 from birchdb.sources.table import TableSource
 from birchdb.store import marks
@@ -52,9 +53,9 @@ def by_cursor(tree: OpenTree, cleanup: ExitStack, load: Load) -> Tracker:
     return (UpdateTracker if layout.tracks_rows else CursorTracker)(tree, cleanup, found)
 
 
-def followed_by(tree: OpenTree, found: Input, *, by_rows: bool) -> str | None:
+def followed_by(tree: OpenTree, found: Input, options: IngestOptions | None) -> str | None:
     """The cursor by which the tree has followed this table, if any."""
-    mark = find_mark(tree, found, by_rows=by_rows)
+    mark = find_mark(tree, found, options)
     return mark.cursor["column"] if mark and mark.cursor else None
 
 
@@ -94,7 +95,7 @@ class CursorTracker:
     _reading: _Reading | None = None
 
     def changes(self, load: Load) -> Iterator[Change]:
-        mark = find_mark(self.tree, self.found, by_rows=not load.options.as_new)
+        mark = find_mark(self.tree, self.found, load.options)
         if self.tree.record.layout and not (mark or load.options.as_new):
             require_uncounted(self.tree, self.found)
         follow = _Follow(load, self.cleanup, mark)
@@ -102,7 +103,7 @@ class CursorTracker:
         yield from follow.changes(self._reading.rows)
 
     def since(self, position_of: PositionOf, work: Work) -> Iterator[Span]:
-        mark = find_mark(self.tree, self.found, by_rows=False)
+        mark = find_mark(self.tree, self.found)
         assert mark and mark.cursor
         state, has_keys = CursorState(**mark.cursor), bool(self.tree.record.shape.keys)
         blank = CursorState(
