@@ -51,7 +51,9 @@ def ingested(report: Ingested) -> None:
         "aged out": report.aged_out,
     }
     changes = ", ".join(f"{count:,} {what}" for what, count in counts.items() if count)
-    say(f"Rows:    {changes or 'nothing new'}{' (dry run; nothing written)' * report.dry_run}")
+    if not (report.added or report.updated or report.deleted):
+        changes = f"nothing new{'; ' * bool(changes)}{changes}"
+    say(f"Rows:    {changes}{' (dry run; nothing written)' * report.dry_run}")
 
 
 def labelled(report: Labelled) -> None:

@@ -35,13 +35,16 @@ def _usual(access: Access | OpenTree, relabel: str | None) -> str | None:
     return relabel or ("all" if access.record.source.get("relabel") == "all" else None)
 
 
-def follow_updates(tree: OpenTree) -> None:
-    """After a job that has changed stored rows, and will publish no run that labels them."""
+def follow_updates(tree: OpenTree, *, restates: bool = False) -> None:
+    """After a job that has changed stored rows, and will publish no run that labels them.
+
+    If it `restates`, the last run's figures follow the labels.
+    """
     with tree.reading() as access:
         if not access.labels.generations.of([KEYED_ROWS]):
             return
     with tree.exclusive(Duty.PUBLISH), ExitStack() as cleanup:
-        publish(tree, None, Tracked(tree, cleanup), "new")
+        publish(tree, None, Tracked(tree, cleanup), None if restates else "new")
 
 
 def publish(

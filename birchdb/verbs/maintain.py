@@ -112,17 +112,19 @@ def _read_whole_table(
     except (SourceError, StorageError, NotFoundError) as error:
         report.faults.append(str(error))
         return
-    if (found.updated or found.deleted) and not report.dry_run:
-        follow_updates(tree)
+    if (found.added or found.updated or found.deleted) and not report.dry_run:
+        follow_updates(tree, restates=True)  # In cron it comes last, and may do so every night.
     if found.unlogged:
         missed = f"{found.unlogged:,} changes to {found.source} that its triggers missed"
         report.actions.append(f"make up for {missed}")
-    counts = {"delete": found.deleted, "add": found.added, "update": found.updated}
-    counts["keep"] = found.absent
+    steps = (
+        ("take out", found.deleted, "that have left"),
+        ("add", found.added, "from"),
+        ("move", found.updated, "that have changed in"),
+        ("keep", found.absent, "that are not in"),
+    )
     report.actions += [
-        f"{verb} {count:,} rows {'that are not in' if verb == 'keep' else 'of'} {found.source}"
-        for verb, count in counts.items()
-        if count
+        f"{verb} {count:,} rows {which} {found.source}" for verb, count, which in steps if count
     ]
 
 

@@ -58,11 +58,31 @@ def test_updates_move_their_rows_and_maintain_finds_the_rest(db, url, cli):
     refused = cli("maintain", url, "t")
     assert (refused.code, db.tree("t").n) == (1, 301)
     assert "--max-delete" in refused.out
-    assert "would delete 100 rows" in cli("maintain", url, "t", "--max-delete", 1, "--dry-run").out
+    planned = cli("maintain", url, "t", "--max-delete", 1, "--dry-run")
+    assert "would take out 100 rows that have left table e" in planned.out
     assert cli("maintain", url, "t", "--max-delete", 1).code == 0
     assert_in_step(db, url)
     query(url, "DELETE FROM e WHERE id < 100")
     assert not db.tree("t").maintain().ok
+
+
+@pytest.mark.parametrize(
+    "unseen", ["DELETE FROM e WHERE id < 3", f"INSERT INTO e VALUES (300, '{day(100)}', 1, 2)"]
+)
+def test_the_clusters_show_what_maintain_finds(db, url, unseen):
+    make(url)
+    db.run("t", k=3, **BY_CURSOR)
+    query(url, unseen)
+    assert not db.run("t").is_new
+    assert "recluster" not in str(db.tree("t").maintain().actions)
+    assert_in_step(db, url)
+    shown = query(url, "SELECT cluster_id, n, a_mean FROM t_clusters ORDER BY 1")
+    true = query(
+        url,
+        """SELECT cluster_id, count(*), avg(a) FILTER (WHERE NOT is_outlier)
+        FROM e JOIN t_labels USING (id) GROUP BY 1 ORDER BY 1""",
+    )
+    np.testing.assert_allclose(np.array(shown, float), np.array(true, float))
 
 
 @pytest.mark.parametrize("when", [day, lambda _: day(0)], ids=["spread", "tied"])

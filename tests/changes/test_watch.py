@@ -59,6 +59,19 @@ def leftovers(url):
     )
 
 
+def test_a_watched_tree_is_the_same_as_one_that_is_compared(db, url):
+    make_table(url, "c", points(3000))
+    for name, watch in ("watched", True), ("compared", None):
+        db.run(name, table="c", k=3, max_entries=200, watch=watch)
+    moves = [(row[0], row[1], 1 + 7 * i % 3000) for i, row in enumerate(points(900).tolist())]
+    execute_many(url, "UPDATE c SET a = ?, b = ? WHERE id = ?", moves[::-1])
+    entries = []
+    for name in "watched", "compared":
+        assert db.run(name).ingested.updated > 800
+        entries.append(query(url, f"SELECT n, a_mean, b_mean FROM {name}_entries ORDER BY 1, 2"))
+    assert entries[0] == entries[1]
+
+
 def test_every_kind_of_write_and_alteration(url, night):
     make_table(url, "c", ROWS)
     night(url, watch=True, columns=["a", "b"])

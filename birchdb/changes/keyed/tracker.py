@@ -103,6 +103,8 @@ class Sync:
         for keys in self._absent:
             yield Change(self.move, removed=[Batch(np.empty((len(keys[0]), 0)), keys)])
         batches = by_key_range(rows, differs, self.batch_size)
+        if not self._was_empty:  # A log and a comparison find the same rows in other orders.
+            batches = (batch[key_order(batch.keys)] for batch in batches)
         together = max(min(load.rows_per_commit, _MOST_ROWS) // self.batch_size, 1)
         for number, some in enumerate(iter(lambda: list(islice(batches, together)), [])):
             yield Change(partial(self.move, expected=0 if number else load.n_due), some)
