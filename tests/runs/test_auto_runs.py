@@ -1,6 +1,7 @@
 """`auto` as the default, from night to night."""
 
 import numpy as np
+import polars as pl
 import pytest
 from sklearn.metrics import adjusted_rand_score
 
@@ -69,6 +70,16 @@ def test_segments_stay_beside_a_group_that_arrives(tree):
     tree.insert(around((0, 0, 0), count=50, seed=2))
     assert events(tree.cluster()) == []
     assert np.mean(tree.predict(old) != before) < 0.02
+
+
+def test_segments_that_stay_as_they_are_claim_no_group(db):
+    noise = np.random.default_rng(0).normal(size=(1500, 6))
+    for gap in 0, 2:
+        rows = noise + gap * np.eye(6)[np.arange(1500) % 6]
+        columns = {f"c{number}": column for number, column in enumerate(rows.T)}
+        run = db.run("t", pl.DataFrame(columns | {"id": range(1500)}), key="id")
+    assert db.tree("t").cluster(fresh=True, dry_run=True).structure != "segments"
+    assert (run.k, run.finding[:15]) == (5, "no clear groups")
 
 
 def test_segments_of_a_given_number_are_carried_on(tree):

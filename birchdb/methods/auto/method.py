@@ -8,6 +8,7 @@ from birchdb.arrays import Floats, Ints
 from birchdb.methods.auto.fresh import CLEAR, VALLEY, Answer, around_means, choose
 from birchdb.methods.auto.later import carried_on
 from birchdb.methods.auto.round import crowding
+from birchdb.methods.auto.segments import segment_count
 from birchdb.methods.graph.choice import Groups
 from birchdb.methods.graph.method import by_entries, survey_of
 from birchdb.methods.graph.steady import Kept
@@ -38,9 +39,10 @@ def cluster(entries: Entries, request: Request) -> Clustering:
         clustering = by_entries(entries, survey, place, answer.labels)
     else:
         clustering = _by_centers(entries, survey, place, answer, shift)
-    finding = Finding(
-        answer.structure, _clarity(survey, fresh if answer.structure == "segments" else answer)
-    )
+    # Beside segments, it is that of the groups that stand apart, if any has a cluster.
+    is_divided = answer.structure == "segments"
+    has_extras = is_divided and answer.k > segment_count(survey.entries, request)
+    finding = Finding(answer.structure, _clarity(survey, fresh if has_extras else answer))
     low, high = request.bounds
     scores = {answer.k: finding.clarity}
     if fresh.k_scores and fresh.k == answer.k:
