@@ -15,6 +15,7 @@ from birchdb.changes.bins import Bins
 from birchdb.changes.parsed import ParsedRows, default_batch_size
 from birchdb.encoding.encoder import only
 from birchdb.sources.interface import Batch
+from birchdb.store.rows import key_order
 
 _MOST_RANGES = 256
 _RANGES_PER_BATCH = 4
@@ -22,7 +23,12 @@ _SAMPLE_KEYS = 10_000
 
 
 def by_key_range(parsed: ParsedRows, wanted: Flags | None, size: int) -> Iterator[Batch]:
-    """The wanted rows, or all. Their order does not depend on which are wanted."""
+    """The wanted rows, or all. Each batch is sorted, however a database came to find its rows."""
+    return (batch[key_order(batch.keys)] for batch in _in_ranges(parsed, wanted, size))
+
+
+def _in_ranges(parsed: ParsedRows, wanted: Flags | None, size: int) -> Iterator[Batch]:
+    """Their order does not depend on which are wanted."""
     usual = default_batch_size(parsed.layout)
     bounds = _bounds(parsed, usual) if parsed.n_rows > usual else None
     if bounds is None:

@@ -24,7 +24,7 @@ from birchdb.handle.open_tree import OpenTree, Writer
 from birchdb.sources.interface import Batch, Selection
 from birchdb.sources.table import TableSource
 from birchdb.store.marks import KEYED_ROWS, rows_stamp, save_stamp
-from birchdb.store.rows import Keys, KeySet, RowStore, StoredRows, key_order
+from birchdb.store.rows import Keys, KeySet, RowStore, StoredRows
 
 _MOST_ROWS = 100_000  # In a commit, since each is stored while the write lock is held.
 _FEW = 10  # Against this many times as many stored rows, it is quicker to look each key up.
@@ -58,8 +58,7 @@ class KeyedTracker:
         if self.loaded and not since and self.loaded[0] == position["stamp"]:
             rows = self.loaded[1]
             batches = by_key_range(rows, None, default_batch_size(rows.layout))
-            in_order = (batch[key_order(batch.keys)] for batch in batches)
-            yield Span(KEYED_ROWS, work(in_order), rows.n_rows, position, True)
+            yield Span(KEYED_ROWS, work(batches), rows.n_rows, position, True)
             return
         inside = (page.without_outside() for page in pages)
         results = work(
@@ -103,8 +102,6 @@ class Sync:
         for keys in self._absent:
             yield Change(self.move, removed=[Batch(np.empty((len(keys[0]), 0)), keys)])
         batches = by_key_range(rows, differs, self.batch_size)
-        if not self._was_empty:  # A log and a comparison find the same rows in other orders.
-            batches = (batch[key_order(batch.keys)] for batch in batches)
         together = max(min(load.rows_per_commit, _MOST_ROWS) // self.batch_size, 1)
         for number, some in enumerate(iter(lambda: list(islice(batches, together)), [])):
             yield Change(partial(self.move, expected=0 if number else load.n_due), some)
