@@ -315,10 +315,12 @@ class RowStore:
 
 def key_order(keys: Keys) -> Ints:
     """An index is many times quicker to search and to fill in its own order."""
-    if keys[0].dtype != object:
-        return np.argsort(keys[0], kind="stable")
-    texts = keys[0].tolist()
-    return np.array(sorted(range(len(texts)), key=texts.__getitem__), np.int64)
+    if all(key.dtype != object for key in keys):
+        return np.lexsort(keys[::-1])
+    order = list(range(len(keys[0])))
+    for key in reversed(keys):
+        order.sort(key=key.tolist().__getitem__)
+    return np.array(order, np.int64)
 
 
 def rows_per_page(layout: Layout, *, with_vectors: bool = True) -> int:

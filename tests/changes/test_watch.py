@@ -59,10 +59,12 @@ def leftovers(url):
     )
 
 
-def test_a_watched_tree_is_the_same_as_one_that_is_compared(db, url):
+@pytest.mark.parametrize("key", ["id", "shop,id"])
+def test_a_watched_tree_is_the_same_as_one_that_is_compared(db, url, key):
     make_table(url, "c", points(3000))
+    query(url, "ALTER TABLE c ADD shop text DEFAULT 'north'")
     for name, watch in ("watched", True), ("compared", None):
-        db.run(name, table="c", k=3, max_entries=200, watch=watch)
+        db.run(name, table="c", key=key, k=3, max_entries=200, watch=watch)
     moves = [(row[0], row[1], 1 + 7 * i % 3000) for i, row in enumerate(points(900).tolist())]
     execute_many(url, "UPDATE c SET a = ?, b = ? WHERE id = ?", moves[::-1])
     entries = []
