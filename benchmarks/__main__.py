@@ -84,7 +84,7 @@ def main() -> None:
             "no slower than faiss, and no more error",
             lambda url: pipeline.beside_faiss(url, asked.rounds),
         ),
-        "csv": ("2x the script", lambda _: sources.whole_run(rounds=asked.rounds)),
+        "csv": ("2x the script", lambda url: sources.whole_run(url, rounds=asked.rounds)),
         "growing": ("the 20th batch at most 3 times the 2nd", insert.growing_tree),
         "sparse": ("no more time or memory than scikit-learn", lambda _: sparse.comparisons()),
     }
@@ -102,7 +102,7 @@ def main() -> None:
         ),
         "startup": ("", lambda _: startup.comparisons()),
     }
-    parts, once = targets | others, ("csv", "sparse", "estimator", "startup")
+    parts, once = targets | others, ("sparse", "estimator", "startup")
     parser = argparse.ArgumentParser(description=__doc__)
     option = partial(parser.add_argument, nargs="+")
     option("--parts", choices=parts, default=list(targets), help="by default, those with a target")

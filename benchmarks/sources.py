@@ -21,7 +21,7 @@ import polars as pl
 from sqlalchemy import BigInteger, Column, Double, Integer, MetaData, Table
 
 import birchdb
-from benchmarks.harness import stream, take_turns
+from benchmarks.harness import places, stream, take_turns
 from birchdb.store.db import bulk
 from birchdb.store.db.connection import Store
 
@@ -37,9 +37,10 @@ points /= points.std(axis=0)
 labels = betula_cluster.fit_predict(
     points, {K}, feature="spherical", method="kmeans", max_leaves=5000, n_shards=2
 )
-with sqlite3.connect(sys.argv[2]) as connection:
-    table = pd.DataFrame({{"row_number": np.arange(1, len(labels) + 1), "cluster_id": labels}})
-    table.to_sql("labels", connection, index=False)
+address, name = sys.argv[2:]
+target = address.replace("://", "+psycopg://", 1) if "://" in address else sqlite3.connect(address)
+table = pd.DataFrame({{"row_number": np.arange(1, len(labels) + 1), "cluster_id": labels}})
+table.to_sql(name, target, index=False)
 """
 # The command, with no record hashed, indexed or stored.
 _FORGETFUL_SCRIPT = """
@@ -102,22 +103,24 @@ def _process(*arguments: Any) -> tuple[float, float]:
     return seconds, peak / (2**20 if sys.platform == "darwin" else 2**10)
 
 
-def _run(file: Path, program: tuple[str, str] = ("-m", "birchdb")) -> tuple[float, float]:
-    with tempfile.TemporaryDirectory() as folder:
-        return _process(*program, "run", f"{folder}/new.db", "t", file, "-k", K, "--quiet")
+def _run(
+    url: str | None, file: Path, program: tuple[str, str] = ("-m", "birchdb")
+) -> tuple[float, float]:
+    with places(url) as (place, _):
+        return _process(*program, "run", *place(), file, "-k", K, "--quiet")
 
 
-def _run_script(file: Path) -> tuple[float, float]:
-    with tempfile.TemporaryDirectory() as folder:
-        return _process("-c", _PEER_SCRIPT, file, f"{folder}/new.db")
+def _run_script(url: str | None, file: Path) -> tuple[float, float]:
+    with _place(url) as place, tempfile.TemporaryDirectory() as folder:
+        return _process("-c", _PEER_SCRIPT, file, url or f"{folder}/new.db", place.name)
 
 
-def whole_run(rows: int = 5_000_000, rounds: int = 3) -> list[Comparison]:
+def whole_run(url: str | None = None, rows: int = 5_000_000, rounds: int = 3) -> list[Comparison]:
     """`birchdb run` on a CSV: against a script, and its memory against a tenth of the rows."""
     with tempfile.TemporaryDirectory() as folder:
         tenth, file = _csv(Path(folder, "tenth.csv"), rows // 10), _csv(Path(folder, "a.csv"), rows)
-        _run(tenth)  # Compiles.
-        turns = [(_run(file), _run_script(file), _run(tenth)) for _ in range(rounds)]
+        _run(url, tenth)  # Compiles.
+        turns = [(_run(url, file), _run_script(url, file), _run(url, tenth)) for _ in range(rounds)]
     ours, theirs, smaller = np.median(turns, axis=0).tolist()
     work, script = f"run on a {rows:,} x {FEATURES} CSV", "pandas and betula-cluster"
     return [
@@ -139,16 +142,17 @@ def _orders(path: Path, rows: int) -> Path:
     return path
 
 
-def bookkeeping(rows: int = 5_000_000, rounds: int = 5) -> list[Comparison]:
+def bookkeeping(url: str | None = None, rows: int = 5_000_000, rounds: int = 5) -> list[Comparison]:
     """`birchdb run` on a CSV, against the same run without the records that count rows once."""
     found = []
     for kind, write in {"numbers": _csv, "ids and texts": _orders}.items():
         with tempfile.TemporaryDirectory() as folder:
             half, file = (write(Path(folder, f"{size}.csv"), size) for size in (rows // 2, rows))
             os.sync()  # Or the first commit would wait for the files.
-            _run(half)  # Compiles.
-            turns = [(_run(file), _run(file, ("-c", _FORGETFUL_SCRIPT))) for _ in range(rounds)]
-            smaller = _run(half)
+            _run(url, half)  # Compiles.
+            forgetful = "-c", _FORGETFUL_SCRIPT
+            turns = [(_run(url, file), _run(url, file, forgetful)) for _ in range(rounds)]
+            smaller = _run(url, half)
         ours, without = np.median(turns, axis=0).tolist()
         work = f"run on {rows:,} rows of {kind}"
         found += [
@@ -329,8 +333,8 @@ def growth(url: str | None = None, rows: int = 1_000_000) -> list[Comparison]:
 
 def main() -> None:
     parts: dict[str, tuple[Callable[..., list[Comparison]], int]] = {
-        "run": (lambda url, rows: whole_run(rows), 5_000_000),
-        "bookkeeping": (lambda url, rows: bookkeeping(rows), 5_000_000),
+        "run": (whole_run, 5_000_000),
+        "bookkeeping": (bookkeeping, 5_000_000),
         "keyed": (keyed_change, 2_000_000),
         "cursor": (cursor_cost, 20_000_000),
         "growth": (growth, 1_000_000),
