@@ -24,7 +24,8 @@ class LedgerHead:
     runs: list[list[int]] = field(default_factory=list)  # Of the index: number, bits and size.
     signatures: list[str] = field(default_factory=list)  # Every one that a source has had.
     wholes: list[int] = field(default_factory=list)  # Tallies of the last jobs on coarse rows.
-    # By signature, which of a print's hashes is indexed as its row's handle.
+    # By signature, which of a print's hashes is indexed as its row's handle, and whether
+    # whole records come again.
     handles: dict[str, int] = field(default_factory=dict)
 
 

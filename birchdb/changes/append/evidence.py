@@ -5,7 +5,7 @@ only as far as chance would hardly bring it about.
 """
 
 import math
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
@@ -116,28 +116,39 @@ class Records:
         return np.sort(self._order[places])
 
 
-def is_overlap(
-    old: Hashes, new: Hashes, n_new: int, n_doubles: int, chance: float, tries: int
-) -> bool:
-    """Whether more rare records are on both sides than chance would put there.
+class Twos(NamedTuple):
+    """The records that occur just twice in two sources.
 
-    A record that occurs twice in all is, by chance, as likely to do so within a side as across.
-    `new` are those of the `n_new` that the old side has, and `n_doubles` of all its records occur
-    twice.
+    Chance puts the two within a side as readily as across, so each count is a measure of the other.
     """
-    kinds, in_old = np.unique(old, return_counts=True)
-    in_new = np.bincount(np.searchsorted(kinds, new), minlength=len(kinds))
-    across = int(((in_old == 1) & (in_new == 1)).sum())
-    within = int(((in_old == 2) & (in_new == 0)).sum()) + n_doubles - int((in_new == 2).sum())
-    pairs_across = len(old) * n_new
-    expected = chance * pairs_across
-    if within:
-        from scipy.special import bdtrc
 
-        share = 2 * pairs_across / (len(old) + n_new) ** 2
-        if not across or bdtrc(across - 1, across + within, share) * tries > _UNLIKELY:
-            return False
-    return is_far_above(across, expected, tries)
+    across: int
+    within: int
+    share: float  # Of all the pairs of rows, those that lie across.
+
+    @classmethod
+    def of(cls, old: Hashes, new: Records, rows: Ints) -> Self:
+        """`rows` are those of the new side that have an equal."""
+        kinds, in_old = np.unique(old, return_counts=True)
+        in_new = np.bincount(np.searchsorted(kinds, new.keys[rows]), minlength=len(kinds))
+        across = int(((in_old == 1) & (in_new == 1)).sum())
+        within = int(((in_old == 2) & (in_new == 0)).sum()) - int((in_new == 2).sum())
+        share = 2 * len(old) * len(new.keys) / (len(old) + len(new.keys)) ** 2
+        return cls(across, within + new.n_doubles, share)
+
+    @property
+    def chance_of_so_many(self) -> float:
+        return chance_of_at_least(self.across, self.across + self.within, self.share)
+
+    @property
+    def chance_of_so_few(self) -> float:
+        return chance_of_at_least(self.within, self.across + self.within, 1 - self.share)
+
+
+def chance_of_at_least(count: int, tries: int, chance: float) -> float:
+    from scipy.special import bdtrc
+
+    return float(bdtrc(count - 1, tries, chance)) if count else 1.0
 
 
 def is_far_above(count: int, expected: float, tries: int) -> bool:
@@ -148,11 +159,36 @@ def is_far_above(count: int, expected: float, tries: int) -> bool:
     return tail + math.log(tries) < math.log(_UNLIKELY)
 
 
+def is_far_below(count: int, expected: float) -> bool:
+    """By the same bound on the other tail."""
+    tail = count - expected + count * math.log(max(expected, 1e-300) / max(count, 1))
+    return count < expected and tail < math.log(_UNLIKELY)
+
+
 def do_repeats_adjoin(hashes: Hashes) -> bool:
     """Whether most stand by their equals, as rows that were entered twice do, and not by chance."""
-    order = np.argsort(hashes, kind="stable")
-    gaps = np.diff(order)[np.diff(hashes[order]) == 0]
+    gaps = _gaps(hashes)
     return bool(len(gaps)) and np.median(gaps) < min(LAGS, len(hashes) / LAGS)
+
+
+def do_recur(hashes: Hashes) -> bool:
+    """Whether one comes again too far on to have been entered twice."""
+    return bool((_gaps(hashes) > min(LAGS, len(hashes) / LAGS + 1)).any())
+
+
+def _gaps(hashes: Hashes) -> Ints:
+    order = np.argsort(hashes, kind="stable")
+    return np.diff(order)[np.diff(hashes[order]) == 0]
+
+
+def echo_rate(length: int, *sources: Hashes) -> float:
+    """How often a source, cut in two anywhere, would seem to overlap itself by so many rows."""
+    echoes = cuts = 0
+    for each in sources:
+        agreed = np.append(0, np.cumsum(each[length:] == each[:-length]))
+        windows = agreed[length:] - agreed[:-length]
+        echoes, cuts = echoes + int((windows == length).sum()), cuts + len(windows)
+    return echoes / max(cuts, 1)
 
 
 def is_real_share(count: int, *sizes: int) -> bool:

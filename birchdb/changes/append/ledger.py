@@ -210,6 +210,14 @@ class Ledger:
                 words = index.words_of(handles(held.prints, column), source.tag)
                 self._unindexed.append(words.copy)
 
+    def do_records_recur(self, signature: str) -> bool:
+        """Whether two rows of such sources have had the same record."""
+        return f"{signature} records" in self.head.handles
+
+    def let_records_recur(self, signature: str) -> None:
+        handles = self.head.handles | {f"{signature} records": RECURRING}
+        self.head = replace(self.head, handles=handles)
+
     def begin(
         self, name: str | None, signature: str, chance: float, traits: dict[str, Any] | None
     ) -> Counted:

@@ -72,6 +72,8 @@ class Match:
     def find_shared(self) -> None:
         if self.known == self.part.n_rows:
             return
+        if self.part.printer.do_records_recur:
+            self.ledger.let_records_recur(self.part.printer.signature)
         if not (self.as_new or self.continued or self.shared):
             self._find_restated()
         settled = {each.source.number for each in self.shared}
@@ -246,7 +248,8 @@ class Match:
             held = restamped.held if restamped else held
         if is_whole not in self._ours:
             self._ours[is_whole] = Records(_keys(self._prints, is_whole))
-        overlap = self._overlap(part, _keys(held.prints, is_whole), self._ours[is_whole], is_whole)
+        theirs = _keys(held.prints, is_whole)
+        overlap = self._overlap(part, source, theirs, self._ours[is_whole], is_whole)
         n_equal = len(overlap.pairs[0])
         do_recur = self.as_new or identity.do_ids_recur(self.ledger, part)
         if is_whole and (found := self._renumbered(source, held, n_equal)):
@@ -278,11 +281,18 @@ class Match:
             self._share(source, stored, pairs)
         return bool((n_equal or printer.counts_from_one) and not len(pairs[0]))
 
-    def _overlap(self, part: Part, theirs: Hashes, ours: Records, is_whole: bool) -> Overlap:
+    def _overlap(
+        self, part: Part, source: Counted, theirs: Hashes, ours: Records, is_whole: bool
+    ) -> Overlap:
         printer = part.printer
         chances = printer.chance(is_whole), printer.chances.twins * is_whole
         has_times = is_whole and printer.has_own_times
-        return Overlap(theirs, ours, self._is_new, *chances, has_times, self._tries)
+        # An export overlaps the latest ones, so the older a source, the more it must show.
+        age = 1 if source == self.namesake else self._tries - source.tag
+        do_recur = not printer.identifier and self.ledger.do_records_recur(printer.signature)
+        return Overlap(
+            theirs, ours, self._is_new, *chances, has_times, min(age**2, self._tries), do_recur
+        )
 
     def _renumbered(
         self, source: Counted, held: Held, n_equal: int
@@ -296,7 +306,7 @@ class Match:
         name, ledger = str(self.part.printer.identifier), self.ledger
         part = replace(self.part, printer=self.part.printer.without_identifier())
         ours, theirs = (without_numbers(each, name) for each in (self._prints, held.prints))
-        overlap = self._overlap(part, records(theirs), Records(records(ours)), is_whole=True)
+        overlap = self._overlap(part, source, records(theirs), Records(records(ours)), is_whole=True)
         if (count := len(overlap.pairs[0])) == n_equal:
             return None
         pairs, is_most = overlap.settled, 2 * count > min(len(ours), len(theirs))
@@ -324,15 +334,20 @@ class Match:
             return overlap.pairs
         if overlap.settled is not None:
             return overlap.settled
-        if self.as_new:
-            return overlap.likeliest
-        if is_namesake or overlap.is_suspect:
-            raise refusal(
-                self.part,
-                f"shares records with {self._called(source)}, but they repeat too often to tell "
-                "which rows are counted",
-            )
-        return NO_PAIRS
+        count = len(overlap.pairs[0])
+        if self.as_new or not (is_namesake or overlap.is_suspect):
+            pairs = overlap.likeliest if self.as_new else NO_PAIRS
+            if count > len(pairs[0]):
+                self.ledger.let_records_recur(self.part.printer.signature)
+            return pairs
+        called, count = self._called(source), len(overlap.most[0])
+        if not overlap.seldom_repeat:
+            what = "but they repeat too often to tell which rows are counted"
+            raise refusal(self.part, f"shares records with {called}, {what}")
+        if not self.as_counted:
+            what = f"has {count:,} record{'s' * (count > 1)} of {called}, which may be chance"
+            raise refusal(self.part, what, may_be_counted=True)
+        return overlap.most
 
     def _called(self, source: Counted) -> str:
         return (

@@ -2,20 +2,26 @@
 
 1. Where chance would bring no equal record, all of them are.
 2. Else a stretch in the same order says which, since an export that rolls on keeps its order.
-3. Else all are, if there are far more than chance brings; or none, if there are not.
+3. Else all are, if there are far more than chance brings; or none, if it brings about as many.
+4. Anything else is in doubt.
+
+Where the records repeat, their own repeats are the measure of chance. Where they do not, it is
+estimated from the columns.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
 
 from birchdb.arrays import Flags, Ints
 from birchdb.changes.append import evidence
-from birchdb.changes.append.evidence import NO_PAIRS, Pairs, Records
+from birchdb.changes.append.evidence import LAGS, NO_PAIRS, Pairs, Records, Twos
 from birchdb.changes.digests import Hashes
 
 _RUN_BY_CHANCE = 1e-4  # A stretch can lie only at the seam, so it has few tries.
+_RARE = 1e-3  # For what a nightly job may meet, and is then wrong or refused about.
+_ORDINARY = 0.3  # Chance that brings so many equal records accounts for one.
 
 
 @dataclass
@@ -27,6 +33,7 @@ class Overlap:
     twins: float  # and as the nearest rows have it.
     has_times: bool
     tries: int
+    do_recur: bool = False  # The tree knows that other rows may have equal records.
 
     @cached_property
     def pairs(self) -> Pairs:
@@ -43,9 +50,10 @@ class Overlap:
 
     @cached_property
     def is_beyond_chance(self) -> bool:
-        ours, chance = self.ours, max(self.chance, self.twins)
-        return bool(len(self._rows)) and evidence.is_overlap(
-            self.theirs, ours.keys[self._rows], len(ours.keys), ours.n_doubles, chance, self.tries
+        return (
+            bool(len(self._rows))
+            and evidence.is_far_above(self._twos.across, self._expected, self.tries)
+            and (self._are_distinct or self._twos.chance_of_so_many * self.tries < 0.01)
         )
 
     @cached_property
@@ -61,8 +69,10 @@ class Overlap:
         if is_equal and evidence.is_telling_tally(self._tally, self.tries):
             return self.pairs
         if len(self.run[0]):
-            return None if self._beside_run.is_beyond_chance else self.run
-        return self.pairs if self.is_beyond_chance and strays < 0.5 else None
+            return None if self._may_echo or self._beside_run.is_beyond_chance else self.run
+        # Records that have never repeated are less likely to than their columns suggest.
+        are_few = strays < (0.5 if self._are_distinct else 0.05)
+        return self.pairs if self.is_beyond_chance and self._are_many and are_few else None
 
     @property
     def is_suspect(self) -> bool:
@@ -72,26 +82,56 @@ class Overlap:
             self.is_beyond_chance
             or is_long_twin
             or bool(len(self.run[0]))
-            or self._may_hide_among_doubles
+            or not self._fit_chance
             or evidence.agrees_in_place(self.theirs, self.ours.keys, self._chance, self.tries)
         )
 
     @property
     def likeliest(self) -> Pairs:
         """For a user who says that the rows in doubt are new."""
-        if len(self._rows) and len(self.run[0]):
+        if len(self._rows) and len(self.run[0]) and not self._may_echo:
             return self.run
-        return self.pairs if self.is_beyond_chance else NO_PAIRS
+        return self.pairs if self.is_beyond_chance and self._are_many else NO_PAIRS
+
+    @property
+    def most(self) -> Pairs:
+        """For a user who says that they are the counted ones."""
+        has_run = len(self._rows) and len(self.run[0]) and not self._beside_run.is_beyond_chance
+        return self.run if has_run else self.pairs
+
+    @cached_property
+    def seldom_repeat(self) -> bool:
+        return self._repeats * min(len(self.theirs), len(self.is_new)) < evidence.ODD_REPEATS
 
     @cached_property
     def run(self) -> Pairs:
         """The rows that agree where one side is slid along the other, but for a few changed."""
         old, new = evidence.common_run(self.theirs, self.ours.keys)
-        if not evidence.is_telling_run(self.theirs[old], self._chance, self.tries, _RUN_BY_CHANCE):
+        if not self._is_telling(self.theirs[old]):
             old, new = NO_PAIRS
         if len(old) < len(self.pairs[0]):
             old, new = max((old, new), self._broken_run(), key=lambda pairs: len(pairs[0]))
         return old[self.is_new[new]], new[self.is_new[new]]
+
+    def _is_telling(self, run: Hashes) -> bool:
+        if not len(run) or self._echo_rate(len(run)) > evidence.ODD_REPEATS:
+            return False
+        if evidence.is_telling_run(run, self._chance, self.tries, _RUN_BY_CHANCE):
+            return True
+        # However common the others are, a rare record would hardly lie just at a seam.
+        sides = self.theirs, self.ours.keys
+        is_rare = any(all((side == each).sum() == 1 for side in sides) for each in run[:LAGS])
+        return is_rare and 2 * self._twos.across * self.tries < _RARE * self._n_pairs
+
+    def _echo_rate(self, length: int) -> float:
+        if self._are_distinct or length > LAGS:
+            return 0
+        return evidence.echo_rate(length, self.theirs, self.ours.keys)
+
+    @property
+    def _may_echo(self) -> bool:
+        """Whether the run may be rows that were entered twice, and cut apart."""
+        return self._echo_rate(len(self.run[0])) > _RARE
 
     def _broken_run(self) -> Pairs:
         """Sources that agree in place may be two days' states, so these must be out of step."""
@@ -112,22 +152,47 @@ class Overlap:
         return old, new
 
     @property
-    def _may_hide_among_doubles(self) -> bool:
-        """Rows that were entered twice make equal records seem likelier than they are."""
-        sides = self.theirs, self.ours.keys
-        expected = max(self.chance, self.twins) * len(sides[0]) * len(sides[1])
-        count = len(self.pairs[0])
-        return (
-            evidence.is_real_share(count, *map(len, sides))
-            and evidence.is_far_above(count, 100 * expected, self.tries)
-            and any(map(evidence.do_repeats_adjoin, sides))
+    def _fit_chance(self) -> bool:
+        """Whether it would bring about as many equal records as there are."""
+        twos, expected = self._twos, self._expected
+        if self._are_distinct:
+            if self.do_recur and not self._are_many:
+                return True
+            is_ordinary = expected * self.tries >= _ORDINARY
+            return is_ordinary and not evidence.is_far_below(twos.across, expected)
+        if twos.chance_of_so_many * self.tries < _RUN_BY_CHANCE:
+            return False
+        # Rows that were entered twice stay in their source, and are no measure of chance.
+        return not (
+            self._are_many
+            and evidence.is_far_above(len(self.pairs[0]), 100 * expected, self.tries)
+            and (
+                twos.chance_of_so_few < _RARE
+                or any(map(evidence.do_repeats_adjoin, (self.theirs, self.ours.keys)))
+            )
         )
+
+    @property
+    def _are_many(self) -> bool:
+        return evidence.is_real_share(len(self.pairs[0]), len(self.theirs), len(self.is_new))
+
+    @cached_property
+    def _twos(self) -> Twos:
+        return Twos.of(self.theirs, self.ours, self._rows)
+
+    @property
+    def _n_pairs(self) -> int:
+        return len(self.theirs) * len(self.is_new)
+
+    @property
+    def _expected(self) -> float:
+        return max(self.chance, self.twins) * self._n_pairs
 
     @property
     def _beside_run(self) -> "Overlap":
         theirs, ours = np.delete(self.theirs, self.run[0]), np.delete(self.ours.keys, self.run[1])
-        rest = Records(ours), np.delete(self.is_new, self.run[1])
-        return Overlap(theirs, *rest, self._chance, self.twins, self.has_times, self.tries)
+        is_new = np.delete(self.is_new, self.run[1])
+        return replace(self, theirs=theirs, ours=Records(ours), is_new=is_new, chance=self._chance)
 
     @cached_property
     def _rows(self) -> Ints:
@@ -140,8 +205,14 @@ class Overlap:
         return np.unique(self.theirs, return_counts=True)[1]
 
     @cached_property
-    def _chance(self) -> float:
+    def _repeats(self) -> float:
+        return max(self.ours.repeat_rate, evidence.repeat_rate(self.theirs))
+
+    @property
+    def _are_distinct(self) -> bool:
         """Where rows have times, the odd repeat is one event entered twice, and shows no chance."""
-        repeats = max(self.ours.repeat_rate, evidence.repeat_rate(self.theirs))
-        is_odd = repeats * min(len(self.theirs), len(self.is_new)) < evidence.ODD_REPEATS
-        return self.chance if is_odd and self.has_times else max(self.chance, repeats)
+        return self.seldom_repeat if self.has_times else not (self._repeats or self.do_recur)
+
+    @property
+    def _chance(self) -> float:
+        return self.chance if self._are_distinct else max(self.chance, self._repeats)

@@ -15,7 +15,7 @@ from typing import Any, Self
 import numpy as np
 import xxhash
 
-from birchdb.changes.append.evidence import ODD_REPEATS, Chances, chances_of, repeat_rate
+from birchdb.changes.append.evidence import ODD_REPEATS, Chances, chances_of, do_recur, repeat_rate
 from birchdb.changes.append.index import distinct
 from birchdb.changes.append.orders import Orders, orders_of
 from birchdb.changes.append.traits import (
@@ -102,6 +102,7 @@ class Printer:
     _features: tuple[str, ...]
     identifier: str | None = None
     chances: Chances = field(default_factory=Chances)
+    do_records_recur: bool = False
     chance_of_rest: float = 1  # That their columns are, but for the features and the identifier.
     stamps: dict[str, int] = field(default_factory=dict)
     exports: dict[str, int] = field(default_factory=dict)  # Those that date a copy, in every row.
@@ -251,9 +252,11 @@ class Printer:
             prints[:, OTHERS] = mixed(np.einsum("ij,j", others, _factors(names)))
         if not self._is_judged:
             self._is_judged, self.chances = True, chances_of(batch)
+            judged = records(widened(prints[:_JUDGED_ROWS]))
+            self.do_records_recur = do_recur(judged)
             if others is not None:
                 cells = dict(zip(names, others[:_JUDGED_ROWS].T, strict=False))
-                self._judge(cells, records(prints[:_JUDGED_ROWS]))
+                self._judge(cells, judged)
                 if self.identifier:
                     rest = np.delete(others, names.index(self.identifier), axis=1)
                     self._chances_of_rest = chances_of(replace(batch, others=rest))
