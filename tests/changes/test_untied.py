@@ -111,11 +111,13 @@ def plans(seed, count):
     )
 
 
-def test_other_rows_that_happen_to_have_the_same_record_all_count(lite, tmp_path):
+def test_other_rows_that_happen_to_have_the_same_record_are_not_dropped(lite, tmp_path):
     first, second = (plans(seed, 250).drop_duplicates() for seed in (1, 2))
     assert len(first.merge(second)) > 0
     lite.ingest("t", save(first, tmp_path / "first.csv"))
-    assert lite.ingest("t", save(second, tmp_path / "second.csv")).added == len(second)
+    with pytest.raises(SourceError, match="may be chance"):
+        lite.ingest("t", save(second, tmp_path / "second.csv"))
+    assert lite.ingest("t", tmp_path / "second.csv", as_new=True).added == len(second)
     third = pd.concat([second[-1:], plans(3, 250)])
     assert lite.ingest("t", save(third, tmp_path / "third.csv")).added == 250
 

@@ -168,7 +168,7 @@ def is_far_below(count: int, expected: float) -> bool:
 def do_repeats_adjoin(hashes: Hashes) -> bool:
     """Whether most stand by their equals, as rows that were entered twice do, and not by chance."""
     gaps = _gaps(hashes)
-    return bool(len(gaps)) and np.median(gaps) < min(LAGS, len(hashes) / LAGS)
+    return bool(len(gaps) and np.median(gaps) < min(LAGS, len(hashes) / LAGS))
 
 
 def do_recur(hashes: Hashes) -> bool:

@@ -31,6 +31,7 @@ from birchdb.changes.append.prints import (
     unnumbered,
     widened,
 )
+from birchdb.changes.append.rounding import probes_of
 from birchdb.changes.digests import Hashes, mixed
 from birchdb.changes.tracker import OvertakenError
 from birchdb.errors import StorageError
@@ -313,7 +314,8 @@ class Ledger:
 
     def _mark(self, source: Counted, total: int, opening: Prints | None) -> None:
         traits = {} if opening is None else source.traits or {}
-        words = index.words_of(np.append(landmarks(total, opening), outlines(traits)), source.tag)
+        marks = landmarks(total, opening), outlines(traits), probes_of(traits.get("digits", {}))
+        words = index.words_of(np.concatenate(marks), source.tag)
         self._unindexed.append(lambda: words)
 
     def _add(self, source: Counted, piece: Piece) -> None:

@@ -9,13 +9,13 @@
 
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import NamedTuple
 
 import numpy as np
 
 from birchdb.arrays import Flags, Ints
-from birchdb.changes.append import evidence, identity, orders, respelling
+from birchdb.changes.append import evidence, identity, orders, respelling, rounding
 from birchdb.changes.append.edits import Edits, refusal
 from birchdb.changes.append.evidence import NO_PAIRS, Pairs, Records
 from birchdb.changes.append.ledger import OPENING_ROWS, Held, Ledger, landmarks
@@ -31,7 +31,7 @@ from birchdb.changes.append.prints import (
     without_numbers,
 )
 from birchdb.changes.append.restamping import loose_stamps, with_our_stamps
-from birchdb.changes.digests import Hashes
+from birchdb.changes.digests import Hashes, are_among
 from birchdb.store.records import Counted
 
 _ROWS_PER_LOOK_UP = 2**21
@@ -106,6 +106,33 @@ class Match:
             else:
                 self._compare(source, has_its_ids=True)
 
+    def check_digits(self) -> None:
+        """Once the shared rows are found, whether the others are counted ones with other digits."""
+        ours = self.part.printer.digits
+        if self.as_new or self.continued or not (ours and self._is_new.any()):
+            return
+        counts = (rounding.n_common_levels(ours, _digits(each)) for each in self._recent)
+        for level in reversed(range(max(counts, default=0))):
+            work = partial(rounding.rounded, [*self.part.printer.some_features.values()], level)
+            rows = rounding.Rounded.joined(self.part.results(work, filled=False))
+            tags = self.ledger.holders([rows.words[self._is_new]])[:_MOST_STRANGERS]
+            for source in self.ledger.sources("tag", tags):
+                if level < rounding.n_common_levels(ours, _digits(source)):
+                    self._require_other_rows(source, rows, level)
+
+    def _require_other_rows(self, source: Counted, rows: rounding.Rounded, level: int) -> None:
+        part, ours, theirs = self.part, self._prints, self.ledger.held(source).prints
+        is_unseen = self._is_new & ~are_among(ours[:, VALUES], theirs[:, VALUES])
+        is_other_day = identity.other_stamps(part, source, theirs, ours) & part.printer.days
+        if is_other_day or source.number in self._siblings or not is_unseen.any():
+            return
+        if rows.has_probes(is_unseen, _digits(source), level, self._tries):
+            raise refusal(
+                part,
+                f"seems to have rows of {self._called(source)} with other decimals; save it with "
+                "the same ones, or without those rows",
+            )
+
     def share_edition(self) -> None:
         """Treat the rows of the source that it continues like any that it shares."""
         if source := self.continued:
@@ -118,8 +145,7 @@ class Match:
         printer = self.part.printer
         if not printer.orders:
             return
-        newest = self.ledger.sources("tag", self.ledger.newest_or_alike(_NEWEST, printer.traits))
-        for source in filter(None, [self.namesake, *newest]):
+        for source in self._recent:
             if not orders.are_alike(printer.orders, (source.traits or {}).get("orders", {})):
                 continue
             count, held = orders.ORDERED_ROWS, self.ledger.held(source)
@@ -134,6 +160,12 @@ class Match:
                 theirs = np.flatnonzero(np.abs(held.numbers) <= self.part.n_rows)
                 self._share(source, held, (theirs, np.abs(held.numbers[theirs]) - 1))
                 return
+
+    @cached_property
+    def _recent(self) -> list[Counted]:
+        """With the first, in case the way of writing has changed since."""
+        tags = [*self.ledger.newest_or_alike(_NEWEST, self.part.printer.traits), 1]
+        return [*filter(None, [self.namesake, *self.ledger.sources("tag", tags)])]
 
     @cached_property
     def _candidates(self) -> list[Counted]:
@@ -306,7 +338,9 @@ class Match:
         name, ledger = str(self.part.printer.identifier), self.ledger
         part = replace(self.part, printer=self.part.printer.without_identifier())
         ours, theirs = (without_numbers(each, name) for each in (self._prints, held.prints))
-        overlap = self._overlap(part, source, records(theirs), Records(records(ours)), is_whole=True)
+        overlap = self._overlap(
+            part, source, records(theirs), Records(records(ours)), is_whole=True
+        )
         if (count := len(overlap.pairs[0])) == n_equal:
             return None
         pairs, is_most = overlap.settled, 2 * count > min(len(ours), len(theirs))
@@ -353,6 +387,10 @@ class Match:
         return (
             "its earlier state" if source == self.namesake else source.name or "an earlier source"
         )
+
+
+def _digits(source: Counted) -> rounding.Digits:
+    return dict((source.traits or {}).get("digits", {}))
 
 
 def _keys(prints: Prints, is_whole: bool) -> Hashes:

@@ -17,11 +17,11 @@ import numpy as np
 from birchdb.arrays import Flags, Ints
 from birchdb.changes.append import evidence
 from birchdb.changes.append.evidence import LAGS, NO_PAIRS, Pairs, Records, Twos
+from birchdb.changes.append.index import distinct
 from birchdb.changes.digests import Hashes
 
 _RUN_BY_CHANCE = 1e-4  # A stretch can lie only at the seam, so it has few tries.
 _RARE = 1e-3  # For what a nightly job may meet, and is then wrong or refused about.
-_ORDINARY = 0.3  # Chance that brings so many equal records accounts for one.
 
 
 @dataclass
@@ -70,8 +70,8 @@ class Overlap:
             return self.pairs
         if len(self.run[0]):
             return None if self._may_echo or self._beside_run.is_beyond_chance else self.run
-        # Records that have never repeated are less likely to than their columns suggest.
-        are_few = strays < (0.5 if self._are_distinct else 0.05)
+        # Until several records have repeated, that is an estimate from above.
+        are_few = strays < (0.5 if self._are_distinct or self._twos.within < 2 else 0.05)
         return self.pairs if self.is_beyond_chance and self._are_many and are_few else None
 
     @property
@@ -158,14 +158,15 @@ class Overlap:
         if self._are_distinct:
             if self.do_recur and not self._are_many:
                 return True
-            is_ordinary = expected * self.tries >= _ORDINARY
-            return is_ordinary and not evidence.is_far_below(twos.across, expected)
+            # Records that have never repeated, unless they are too few to, give no such excuse.
+            is_coarse = max(self.chance, self.twins) > _RARE or self._are_many
+            return is_coarse and not evidence.is_far_below(twos.across, expected)
         if twos.chance_of_so_many * self.tries < _RUN_BY_CHANCE:
             return False
         # Rows that were entered twice stay in their source, and are no measure of chance.
         return not (
             self._are_many
-            and evidence.is_far_above(len(self.pairs[0]), 100 * expected, self.tries)
+            and evidence.is_far_above(self._n_kinds, 100 * expected, self.tries)
             and (
                 twos.chance_of_so_few < _RARE
                 or any(map(evidence.do_repeats_adjoin, (self.theirs, self.ours.keys)))
@@ -174,7 +175,11 @@ class Overlap:
 
     @property
     def _are_many(self) -> bool:
-        return evidence.is_real_share(len(self.pairs[0]), len(self.theirs), len(self.is_new))
+        return evidence.is_real_share(self._n_kinds, len(self.theirs), len(self.is_new))
+
+    @cached_property
+    def _n_kinds(self) -> int:
+        return len(distinct(self.ours.keys[self._rows]))
 
     @cached_property
     def _twos(self) -> Twos:

@@ -18,6 +18,7 @@ import xxhash
 from birchdb.changes.append.evidence import ODD_REPEATS, Chances, chances_of, do_recur, repeat_rate
 from birchdb.changes.append.index import distinct
 from birchdb.changes.append.orders import Orders, orders_of
+from birchdb.changes.append.rounding import Digits, digits_of
 from birchdb.changes.append.traits import (
     RANKED_COLUMNS,
     Cells,
@@ -107,6 +108,7 @@ class Printer:
     stamps: dict[str, int] = field(default_factory=dict)
     exports: dict[str, int] = field(default_factory=dict)  # Those that date a copy, in every row.
     orders: Orders = field(default_factory=dict)
+    digits: Digits = field(default_factory=dict)
     skipped: str = ""  # See `with_skipped`.
     times: Times = field(default_factory=dict)
     written: dict[str, list[Any]] = field(default_factory=dict)  # Each time's form, and its first.
@@ -142,6 +144,10 @@ class Printer:
         return len(self._features)
 
     @property
+    def some_features(self) -> dict[str, int]:
+        return _some(self._features, set())
+
+    @property
     def width(self) -> int:
         """How many of a print's hashes it may fill."""
         others, times = self.selection.others, self._named_as_times
@@ -153,7 +159,7 @@ class Printer:
         traits: dict[str, Any] = {"stamps": self.stamps, "times": self.times, "ranks": self.ranks}
         if self.ranks is not None:
             traits |= {"cells": self.cells[0], "chance_of_rest": self.chance_of_rest}
-        optional = "written", "identifier", "exports", "orders", "skipped"
+        optional = "written", "identifier", "exports", "orders", "digits", "skipped"
         return traits | {name: value for name in optional if (value := getattr(self, name))}
 
     def grown(self, traits: dict[str, Any], is_tail: bool) -> dict[str, Any]:
@@ -260,8 +266,9 @@ class Printer:
                 if self.identifier:
                     rest = np.delete(others, names.index(self.identifier), axis=1)
                     self._chances_of_rest = chances_of(replace(batch, others=rest))
-            if not self.identifier and batch.values.dtype != object:
-                self.orders = orders_of(batch.values, _some(self._features, set()))
+            if batch.values.dtype != object:
+                self.digits = digits_of(batch.values, self.some_features)
+                self.orders = {} if self.identifier else orders_of(batch.values, self.some_features)
         if others is not None:
             for name, hashes in zip(map(_folded, names), others.T, strict=False):
                 if name in self.exports and (hashes != self.exports[name]).any():

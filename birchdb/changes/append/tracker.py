@@ -88,6 +88,7 @@ class AppendTracker:
                     match.share_edition()
             match.find_shared()
             match.check_ids()
+            match.check_digits()
             if not (as_new or match.continued):
                 require_unfollowed(part, samples)
             if (

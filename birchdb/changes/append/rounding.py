@@ -1,0 +1,134 @@
+"""A copy with fewer or more decimals has no record of its source, unless both are rounded alike.
+
+A source keeps the hashes of a few rows, its probes, at each number of decimals. They lie far out,
+where rounding leaves rows apart. A part that is written to other decimals is rounded to each
+that both have and searched for them, so neither its order matters nor what else it has.
+"""
+
+import math
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+
+from birchdb.arrays import Flags, Floats, Ints
+from birchdb.changes.append import evidence
+from birchdb.changes.append.index import distinct
+from birchdb.changes.append.traits import packed, unpacked
+from birchdb.changes.digests import Hashes, are_among, hashes_of, mixed
+from birchdb.sources.interface import Batch
+
+# Some columns' mean `levels` with their errors, the `probes` at each level, and the `share` of the
+# rows that those are.
+Digits = dict[str, Any]
+
+_FACTORS = 10.0 ** np.arange(-2, 7)  # Of each level, from hundreds to millionths.
+_OTHER_LEVEL = 0.4
+_PROBES = 48
+_SAMPLE_ROWS = 2000
+_COUNTED_ROWS = 200
+_UNLIKELY = 1e-3  # It is tried only when the decimals change.
+
+
+def digits_of(values: Floats, features: dict[str, int]) -> Digits:
+    """Of the columns at these positions."""
+    rows = _spread(values, _SAMPLE_ROWS)[:, [*features.values()]].astype(np.float64)
+    if not len(rows := rows[np.isfinite(rows).all(axis=1)]):
+        return {}
+    ordered = np.sort(_spread(rows, _COUNTED_ROWS), axis=0)
+    levels, is_first = _levels(ordered), ordered != np.roll(ordered, 1, axis=0)
+    is_first[0] = True
+    means = np.average(levels, axis=0, weights=is_first)  # Each value once, since zeros are common.
+    variances = np.average((levels - means) ** 2, axis=0, weights=is_first)
+    errors = np.sqrt((variances + 0.25) / is_first.sum(axis=0))
+    factors, probes = _FACTORS[: levels.max() + 1, None, None], rows[_outermost(rows)[:_PROBES]]
+    hashes = _short_hashes(_rounded(probes, factors).reshape(-1, rows.shape[1]))
+    return {
+        "levels": dict(zip(features, np.array([means, errors]).T.round(2).tolist(), strict=True)),
+        "probes": [packed(each) for each in hashes.reshape(len(factors), -1)],
+        "share": len(probes) / len(rows),
+    }
+
+
+def n_common_levels(ours: Digits, theirs: Digits) -> int:
+    """Those that both have in a column that they write otherwise, if there is one."""
+    one, other = (each.get("levels", {}) for each in (ours, theirs))
+    pairs = [(one[name], other[name]) for name in one] if one.keys() == other.keys() else []
+    coarser = [
+        min(mean, other_mean)
+        for (mean, error), (other_mean, other_error) in pairs
+        if abs(mean - other_mean) > max(_OTHER_LEVEL, 3 * math.hypot(error, other_error))
+    ]
+    return min(math.ceil(max(coarser, default=-1)) + 1, len(_FACTORS))
+
+
+def probes_of(digits: Digits, levels: slice = slice(None)) -> Hashes:
+    """As words for the index."""
+    hashes = [unpacked(each, "<u4") for each in digits.get("probes", [])[levels]]
+    return mixed(np.concatenate([np.empty(0, np.uint64), *hashes]))
+
+
+class Rounded(NamedTuple):
+    words: Hashes
+    depths: Floats  # The share of the rows that lie further out.
+    chance: float  # That two are equal, going by the columns.
+
+    @classmethod
+    def joined(cls, pieces: Iterable[Self]) -> Self:
+        words, depths, chances = zip(*pieces, strict=True)
+        return cls(np.concatenate(words), np.concatenate(depths), max(chances))
+
+    def has_probes(self, rows: Flags, theirs: Digits, level: int, tries: int) -> bool:
+        """Whether these rows have more of them than they have of each other, as far out."""
+        words, is_outer = self.words[rows], self.depths[rows] < theirs["share"]
+        _, kinds, counts = np.unique(words, return_inverse=True, return_counts=True)
+        do_repeat = counts[kinds] > 1
+        are_found = are_among(distinct(probes_of(theirs, slice(level, level + 1))), words)
+        odds = [_chance_of_lead(are_found, each) for each in (do_repeat, do_repeat[is_outer])]
+        if are_found.all() and not do_repeat.any():  # So that even a few rows tell.
+            odds.append(min(self.chance * len(words), 1) ** len(are_found))
+        return bool(are_found.any() and min(odds) * tries < _UNLIKELY)
+
+
+def _chance_of_lead(one: Flags, other: Flags) -> float:
+    """That the first has so many of the set flags, by Fisher's exact test."""
+    n_set, size, total = int(one.sum() + other.sum()), len(one), len(one) + len(other)
+    counts = range(int(one.sum()), size + 1)
+    ways = sum(math.comb(n_set, k) * math.comb(total - n_set, size - k) for k in counts)
+    return ways / math.comb(total, size)
+
+
+def rounded(positions: list[int], level: int, batches: Iterable[Batch]) -> Iterator[Rounded]:
+    for batch in batches:
+        rows = batch.values[:, positions].astype(np.float64)
+        steps, depths = _rounded(rows, _FACTORS[level]), np.empty(len(rows))
+        depths[_outermost(np.nan_to_num(rows))] = np.arange(len(rows)) / len(rows)
+        chance = evidence.chances_of(Batch(_spread(steps, _COUNTED_ROWS))).values
+        yield Rounded(mixed(_short_hashes(steps).astype(np.uint64)), depths, chance)
+
+
+def _spread(rows: Floats, count: int) -> Floats:
+    return rows[:: len(rows) // count + 1]
+
+
+def _outermost(rows: Floats) -> Ints:
+    with np.errstate(all="ignore"):
+        squares = (rows - rows.mean(axis=0)) ** 2
+        return np.argsort(-np.nansum(squares / squares.mean(axis=0), axis=1))
+
+
+def _levels(values: Floats) -> Ints:
+    """To float32's digits, which last through any format."""
+    with np.errstate(all="ignore"):
+        steps = values * _FACTORS[:, None, None]
+        return np.asarray((np.abs(steps - np.round(steps)) > 1e-7 * np.abs(steps)).sum(axis=0))
+
+
+def _rounded(values: Floats, factors: Any) -> Floats:
+    """In steps of the last decimal."""
+    with np.errstate(over="ignore"):
+        return np.asarray(np.round(values * factors))
+
+
+def _short_hashes(steps: Floats) -> Any:
+    return hashes_of([steps]).astype("<u4")
