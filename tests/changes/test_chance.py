@@ -47,24 +47,26 @@ def test_a_record_that_may_be_chance_is_refused_once_and_either_advice_holds(db,
 
 def with_a_common_record(rows):
     rows = rows.copy()
-    rows[::3] = 0.0
+    rows[np.arange(len(rows)) % 6 < 2] = 0.0
     return rows
 
 
 def test_one_common_record_does_not_hide_an_overlap_of_rare_ones(lite, tmp_path):
     rows = with_a_common_record(FINE)
-    lite.ingest("t", save(rows[:200], tmp_path / "first.csv"))
+    lite.ingest("t", save(rows[:201], tmp_path / "first.csv"))
     with pytest.raises(SourceError, match="repeat too often"):
         lite.ingest("t", save(shuffled(rows[160:]), tmp_path / "second.csv"))
-    lite.ingest("t", save(rows[199:], tmp_path / "second.csv"))
+    lite.ingest("t", save(rows[200:], tmp_path / "second.csv"))
     assert_holds(lite.tree("t"), rows)
 
 
 def test_rows_entered_twice_hide_no_overlap_though_both_sides_are_shuffled(lite, tmp_path):
     rows = FINE.loc[FINE.index.repeat(np.resize([1, 2], 400))]
     lite.ingest("t", save(shuffled(rows[:300]), tmp_path / "first.csv"))
-    with pytest.raises(SourceError, match="repeat too often"):
+    with pytest.raises(SourceError, match=r"repeat too often.*--as-counted"):
         lite.ingest("t", save(shuffled(rows[270:]), tmp_path / "second.csv"))
+    lite.ingest("t", tmp_path / "second.csv", as_counted=True)
+    assert_holds(lite.tree("t"), rows)
 
 
 def test_a_reading_that_stays_put_from_one_file_to_the_next_counts(lite, tmp_path):
@@ -84,10 +86,21 @@ def test_an_odd_double_at_the_seam_is_refused_and_either_advice_holds(lite, tmp_
         assert lite.ingest(way, second, **{way: True}).added == added
 
 
-def test_records_that_have_recurred_in_one_source_may_do_so_across_others(lite, tmp_path):
+def test_a_copy_within_one_source_puts_those_across_others_in_doubt(lite, tmp_path):
     days = [[*range(100), 7], range(100, 200), [*range(200, 250), 150, *range(250, 300)]]
-    for day, rows in enumerate(days):
-        assert lite.ingest("t", save(FINE.iloc[rows], tmp_path / f"{day}.csv")).added == len(rows)
+    paths = [save(FINE.iloc[rows], tmp_path / f"{day}.csv") for day, rows in enumerate(days)]
+    lite.ingest("t", paths[:2])
+    with pytest.raises(SourceError, match="may be chance"):
+        lite.ingest("t", paths[2])
+    assert lite.ingest("t", paths[2], as_new=True).added == 101
+    assert lite.ingest("t", FINE.iloc[[*range(300, 350), 270, *range(350, 400)]]).added == 101
+
+
+def test_a_new_row_that_equals_one_that_has_rolled_out_counts(lite, tmp_path):
+    rows = FINE.iloc[[*range(150), 120, *range(150, 200), 130, 140, *range(200, 350), 20]]
+    for some in (rows[:300], rows[100:]):
+        lite.ingest("t", save(some, tmp_path / "rows.csv"))
+    assert_holds(lite.tree("t"), rows)
 
 
 ROUNDINGS = {
@@ -113,6 +126,19 @@ def test_a_rounded_export_is_refused_in_any_order(lite, tmp_path, rounding, star
             lite.ingest("t", path)
     else:
         assert lite.ingest("t", path).added == 200
+
+
+def test_one_rounded_row_is_found_where_an_export_rolls_on(lite, tmp_path):
+    lite.ingest("t", save(FINE[:200], tmp_path / "first.csv"))
+    with pytest.raises(SourceError, match="with other decimals"):
+        lite.ingest("t", save(shuffled(FINE[199:].round(2)), tmp_path / "second.csv"))
+
+
+def test_a_rounded_copy_is_refused_though_every_row_lacks_a_value(lite, tmp_path):
+    rows = FINE.mask(np.resize(np.eye(4, dtype=bool), FINE.shape))
+    lite.ingest("t", save(rows, tmp_path / "first.csv"), missing="zero")
+    with pytest.raises(SourceError, match="with other decimals"):
+        lite.ingest("t", save(shuffled(rows.round(2)), tmp_path / "second.csv"))
 
 
 def test_each_advice_for_a_rounded_export_holds(db, tmp_path):

@@ -21,6 +21,7 @@ from birchdb.changes.append.prints import (
     records,
 )
 from birchdb.changes.append.traits import OTHER_ZONE, were_skipped
+from birchdb.changes.digests import are_among
 from birchdb.errors import SourceError
 from birchdb.store.records import Counted
 
@@ -107,6 +108,10 @@ class Edits:
         """A row whose other columns have changed is still counted. One whose values have is not."""
         is_gone, is_new = np.ones(len(self.held.numbers), bool), self.is_new.copy()
         is_gone[pairs[0]] = is_new[pairs[1]] = False
+        if is_whole and len(pairs[0]) and not self.part.printer.identifier:
+            # An equal record that is not among the pairs was put down to chance.
+            gone_records = records(self.held.prints[is_gone])
+            is_new[is_new] = ~are_among(records(self.prints[is_new]), gone_records)
         if not (is_gone.any() and is_new.any()):
             return pairs
         theirs, ours, is_told = self.held.prints, self.prints, False

@@ -5,6 +5,7 @@ only as far as chance would hardly bring it about.
 """
 
 import math
+from enum import IntEnum
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -26,6 +27,14 @@ IMPLAUSIBLE = 1e-6  # For a whole source to be dismissed.
 ODD_REPEATS = 0.03  # Of the rows.
 LAGS = 24  # How far out of step two sources are tried, to see what chance does.
 _BASE = np.uint64(0x9E3779B97F4A7C15)
+
+
+class Recurrence(IntEnum):
+    """What a tree knows of different rows with equal records. The numbers are stored."""
+
+    NEVER = 0
+    WITHIN = 1  # One source has had some.
+    ACROSS = 2  # Two have, by the evidence or the user's word.
 
 
 class Chances(NamedTuple):
@@ -181,11 +190,14 @@ def _gaps(hashes: Hashes) -> Ints:
     return np.diff(order)[np.diff(hashes[order]) == 0]
 
 
-def echo_rate(length: int, *sources: Hashes) -> float:
-    """How often a source, cut in two anywhere, would seem to overlap itself by so many rows."""
-    echoes = cuts = 0
+def echo_rate(run: Hashes, *sources: Hashes) -> float:
+    """How often a source, cut anywhere, would seem to overlap itself by a run of rows as rare."""
+    most = max(sum(int((each == record).sum()) for each in sources) for record in run)
+    length, echoes, cuts = len(run), 0, 0
     for each in sources:
-        agreed = np.append(0, np.cumsum(each[length:] == each[:-length]))
+        _, kinds, counts = np.unique(each, return_inverse=True, return_counts=True)
+        agrees = (each[length:] == each[:-length]) & (counts[kinds[length:]] <= 2 * most)
+        agreed = np.append(0, np.cumsum(agrees))
         windows = agreed[length:] - agreed[:-length]
         echoes, cuts = echoes + int((windows == length).sum()), cuts + len(windows)
     return echoes / max(cuts, 1)

@@ -18,6 +18,7 @@ import numpy as np
 
 from birchdb.arrays import Flags, Ints
 from birchdb.changes.append import index
+from birchdb.changes.append.evidence import Recurrence
 from birchdb.changes.append.orders import outlines
 from birchdb.changes.append.prints import (
     IDENTIFIER,
@@ -211,13 +212,12 @@ class Ledger:
                 words = index.words_of(handles(held.prints, column), source.tag)
                 self._unindexed.append(words.copy)
 
-    def do_records_recur(self, signature: str) -> bool:
-        """Whether two rows of such sources have had the same record."""
-        return f"{signature} records" in self.head.handles
+    def recurrence(self, signature: str) -> Recurrence:
+        return Recurrence(self.head.handles.get(f"{signature} records", 0))
 
-    def let_records_recur(self, signature: str) -> None:
-        handles = self.head.handles | {f"{signature} records": RECURRING}
-        self.head = replace(self.head, handles=handles)
+    def note_recurrence(self, signature: str, found: Recurrence) -> None:
+        noted = {f"{signature} records": int(max(found, self.recurrence(signature)))}
+        self.head = replace(self.head, handles=self.head.handles | noted)
 
     def begin(
         self, name: str | None, signature: str, chance: float, traits: dict[str, Any] | None

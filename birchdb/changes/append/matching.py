@@ -17,7 +17,7 @@ import numpy as np
 from birchdb.arrays import Flags, Ints
 from birchdb.changes.append import evidence, identity, orders, respelling, rounding
 from birchdb.changes.append.edits import Edits, refusal
-from birchdb.changes.append.evidence import NO_PAIRS, Pairs, Records
+from birchdb.changes.append.evidence import NO_PAIRS, Pairs, Records, Recurrence
 from birchdb.changes.append.ledger import OPENING_ROWS, Held, Ledger, landmarks
 from birchdb.changes.append.overlap import Overlap
 from birchdb.changes.append.parts import Part
@@ -73,7 +73,7 @@ class Match:
         if self.known == self.part.n_rows:
             return
         if self.part.printer.do_records_recur:
-            self.ledger.let_records_recur(self.part.printer.signature)
+            self.ledger.note_recurrence(self.part.printer.signature, Recurrence.WITHIN)
         if not (self.as_new or self.continued or self.shared):
             self._find_restated()
         settled = {each.source.number for each in self.shared}
@@ -321,9 +321,11 @@ class Match:
         has_times = is_whole and printer.has_own_times
         # An export overlaps the latest ones, so the older a source, the more it must show.
         age = 1 if source == self.namesake else self._tries - source.tag
-        do_recur = not printer.identifier and self.ledger.do_records_recur(printer.signature)
+        known = (
+            Recurrence.NEVER if printer.identifier else self.ledger.recurrence(printer.signature)
+        )
         return Overlap(
-            theirs, ours, self._is_new, *chances, has_times, min(age**2, self._tries), do_recur
+            theirs, ours, self._is_new, *chances, has_times, min(age**2, self._tries), known
         )
 
     def _renumbered(
@@ -372,16 +374,20 @@ class Match:
         if self.as_new or not (is_namesake or overlap.is_suspect):
             pairs = overlap.likeliest if self.as_new else NO_PAIRS
             if count > len(pairs[0]):
-                self.ledger.let_records_recur(self.part.printer.signature)
+                self.ledger.note_recurrence(self.part.printer.signature, Recurrence.ACROSS)
             return pairs
-        called, count = self._called(source), len(overlap.most[0])
-        if not overlap.seldom_repeat:
-            what = "but they repeat too often to tell which rows are counted"
-            raise refusal(self.part, f"shares records with {called}, {what}")
-        if not self.as_counted:
-            what = f"has {count:,} record{'s' * (count > 1)} of {called}, which may be chance"
-            raise refusal(self.part, what, may_be_counted=True)
-        return overlap.most
+        if self.as_counted:
+            return overlap.most
+        self.check_digits()  # Rounding leaves the odd record as it was, and is the better reason.
+        count = len(overlap.most[0])
+        what = f"has {count:,} record{'s' * (count > 1)} of {self._called(source)}, "
+        what += (
+            "which may be chance"
+            if overlap.seldom_repeat
+            else "but they repeat too often to tell which rows are counted; an id would, or "
+            "exports in the order in which the rows came"
+        )
+        raise refusal(self.part, what, may_be_counted=True)
 
     def _called(self, source: Counted) -> str:
         return (

@@ -16,11 +16,12 @@ import numpy as np
 
 from birchdb.arrays import Flags, Ints
 from birchdb.changes.append import evidence
-from birchdb.changes.append.evidence import LAGS, NO_PAIRS, Pairs, Records, Twos
+from birchdb.changes.append.evidence import LAGS, NO_PAIRS, Pairs, Records, Recurrence, Twos
 from birchdb.changes.append.index import distinct
 from birchdb.changes.digests import Hashes
 
 _RUN_BY_CHANCE = 1e-4  # A stretch can lie only at the seam, so it has few tries.
+_FEW = 10
 _RARE = 1e-3  # For what a nightly job may meet, and is then wrong or refused about.
 
 
@@ -33,7 +34,7 @@ class Overlap:
     twins: float  # and as the nearest rows have it.
     has_times: bool
     tries: int
-    do_recur: bool = False  # The tree knows that other rows may have equal records.
+    recurrence: Recurrence
 
     @cached_property
     def pairs(self) -> Pairs:
@@ -70,8 +71,9 @@ class Overlap:
             return self.pairs
         if len(self.run[0]):
             return None if self._may_echo or self._beside_run.is_beyond_chance else self.run
-        # Until several records have repeated, that is an estimate from above.
-        are_few = strays < (0.5 if self._are_distinct or self._twos.within < 2 else 0.05)
+        if self._twos.within < 2 and self.seldom_repeat:  # One repeat gives no rate.
+            strays = self._expected / self._n_pairs * self.n_gone * self.n_new
+        are_few = strays < (0.5 if self._are_distinct else 0.02)
         return self.pairs if self.is_beyond_chance and self._are_many and are_few else None
 
     @property
@@ -114,7 +116,7 @@ class Overlap:
         return old[self.is_new[new]], new[self.is_new[new]]
 
     def _is_telling(self, run: Hashes) -> bool:
-        if not len(run) or self._echo_rate(len(run)) > evidence.ODD_REPEATS:
+        if not len(run) or self._echo_rate(run) > evidence.ODD_REPEATS:
             return False
         if evidence.is_telling_run(run, self._chance, self.tries, _RUN_BY_CHANCE):
             return True
@@ -123,15 +125,15 @@ class Overlap:
         is_rare = any(all((side == each).sum() == 1 for side in sides) for each in run[:LAGS])
         return is_rare and 2 * self._twos.across * self.tries < _RARE * self._n_pairs
 
-    def _echo_rate(self, length: int) -> float:
-        if self._are_distinct or length > LAGS:
+    def _echo_rate(self, run: Hashes) -> float:
+        if self._are_distinct or len(run) > LAGS:
             return 0
-        return evidence.echo_rate(length, self.theirs, self.ours.keys)
+        return evidence.echo_rate(run, self.theirs, self.ours.keys)
 
     @property
     def _may_echo(self) -> bool:
         """Whether the run may be rows that were entered twice, and cut apart."""
-        return self._echo_rate(len(self.run[0])) > _RARE
+        return self._echo_rate(self.theirs[self.run[0]]) > _RARE
 
     def _broken_run(self) -> Pairs:
         """Sources that agree in place may be two days' states, so these must be out of step."""
@@ -156,22 +158,26 @@ class Overlap:
         """Whether it would bring about as many equal records as there are."""
         twos, expected = self._twos, self._expected
         if self._are_distinct:
-            if self.do_recur and not self._are_many:
+            if self.recurrence and not self._are_many:
                 return True
             # Records that have never repeated, unless they are too few to, give no such excuse.
             is_coarse = max(self.chance, self.twins) > _RARE or self._are_many
             return is_coarse and not evidence.is_far_below(twos.across, expected)
         if twos.chance_of_so_many * self.tries < _RUN_BY_CHANCE:
             return False
-        # Rows that were entered twice stay in their source, and are no measure of chance.
-        return not (
-            self._are_many
-            and evidence.is_far_above(self._n_kinds, 100 * expected, self.tries)
-            and (
-                twos.chance_of_so_few < _RARE
-                or any(map(evidence.do_repeats_adjoin, (self.theirs, self.ours.keys)))
-            )
-        )
+        if not self._are_too_fine:
+            return True
+        # Then the repeats are copies, and show nothing unless copies go from source to source.
+        if self.seldom_repeat:
+            return self.recurrence == Recurrence.ACROSS
+        sides = self.theirs, self.ours.keys
+        do_stay = twos.chance_of_so_few < _RARE or any(map(evidence.do_repeats_adjoin, sides))
+        return not do_stay or self._n_kinds < min(_FEW, *map(len, sides))
+
+    @property
+    def _are_too_fine(self) -> bool:
+        """Whether the columns could never agree so often, even if they go together."""
+        return evidence.is_far_above(self._n_kinds, 100 * self._expected, self.tries)
 
     @property
     def _are_many(self) -> bool:
@@ -216,7 +222,7 @@ class Overlap:
     @property
     def _are_distinct(self) -> bool:
         """Where rows have times, the odd repeat is one event entered twice, and shows no chance."""
-        return self.seldom_repeat if self.has_times else not (self._repeats or self.do_recur)
+        return self.seldom_repeat if self.has_times else not (self._repeats or self.recurrence)
 
     @property
     def _chance(self) -> float:

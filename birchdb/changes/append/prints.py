@@ -9,16 +9,17 @@ import unicodedata
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from typing import Any, Self
 
 import numpy as np
 import xxhash
 
+from birchdb.arrays import Floats
 from birchdb.changes.append.evidence import ODD_REPEATS, Chances, chances_of, do_recur, repeat_rate
 from birchdb.changes.append.index import distinct
 from birchdb.changes.append.orders import Orders, orders_of
-from birchdb.changes.append.rounding import Digits, digits_of
+from birchdb.changes.append.rounding import END_ROWS, Digits, digits_of, sample_of
 from birchdb.changes.append.traits import (
     RANKED_COLUMNS,
     Cells,
@@ -118,6 +119,8 @@ class Printer:
     _chances_of_rest: Chances = field(default_factory=Chances)  # Without a running number.
     _is_judged: bool = False
     _typed_as_times: tuple[str, ...] = ()
+    _sample: Any = None  # Of the first batch's values.
+    _ends: list[Floats] = field(default_factory=list)
     _first_rows: FirstRows = field(default_factory=FirstRows)
 
     @classmethod
@@ -143,7 +146,7 @@ class Printer:
     def n_features(self) -> int:
         return len(self._features)
 
-    @property
+    @cached_property
     def some_features(self) -> dict[str, int]:
         return _some(self._features, set())
 
@@ -267,8 +270,11 @@ class Printer:
                     rest = np.delete(others, names.index(self.identifier), axis=1)
                     self._chances_of_rest = chances_of(replace(batch, others=rest))
             if batch.values.dtype != object:
-                self.digits = digits_of(batch.values, self.some_features)
+                self._sample = sample_of(batch.values, self.some_features)
+                self._ends = [sample_of(batch.values[:END_ROWS], self.some_features)] * 2
                 self.orders = {} if self.identifier else orders_of(batch.values, self.some_features)
+        if self._ends:
+            self._ends[1] = sample_of(batch.values[-END_ROWS:], self.some_features)
         if others is not None:
             for name, hashes in zip(map(_folded, names), others.T, strict=False):
                 if name in self.exports and (hashes != self.exports[name]).any():
@@ -301,6 +307,9 @@ class Printer:
 
     def finish(self, source: Source, n_rows: int, *, is_file: bool) -> None:
         first_rows, self._first_rows = self._first_rows, FirstRows()
+        if self._ends:
+            self.digits = digits_of(self._sample, np.concatenate(self._ends), self.some_features)
+            self._sample = None
         if first_rows.count_from_one(n_rows):
             self.ranks = {}
             features = () if self.selection.categorical else self._features

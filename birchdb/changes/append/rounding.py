@@ -1,8 +1,8 @@
 """A copy with fewer or more decimals has no record of its source, unless both are rounded alike.
 
-A source keeps the hashes of a few rows, its probes, at each number of decimals. They lie far out,
-where rounding leaves rows apart. A part that is written to other decimals is rounded to each
-that both have and searched for them, so neither its order matters nor what else it has.
+A source keeps the hashes of a few rows, its probes, at each number of decimals. Some lie far out,
+where rounding leaves rows apart, and some at its ends, where the next export overlaps it. A part
+with other decimals is rounded to each that both have and searched for them, in any order.
 """
 
 import math
@@ -19,34 +19,38 @@ from birchdb.changes.digests import Hashes, are_among, hashes_of, mixed
 from birchdb.sources.interface import Batch
 
 # Some columns' mean `levels` with their errors, the `probes` at each level, and the `share` of the
-# rows that those are.
+# rows that the outer ones are.
 Digits = dict[str, Any]
 
 _FACTORS = 10.0 ** np.arange(-2, 7)  # Of each level, from hundreds to millionths.
 _OTHER_LEVEL = 0.4
-_PROBES = 48
+_OUTER_ROWS = 48
+END_ROWS = 2
 _SAMPLE_ROWS = 2000
 _COUNTED_ROWS = 200
 _UNLIKELY = 1e-3  # It is tried only when the decimals change.
 
 
-def digits_of(values: Floats, features: dict[str, int]) -> Digits:
+def sample_of(values: Floats, features: dict[str, int]) -> Floats:
     """Of the columns at these positions."""
-    rows = _spread(values, _SAMPLE_ROWS)[:, [*features.values()]].astype(np.float64)
-    if not len(rows := rows[np.isfinite(rows).all(axis=1)]):
-        return {}
+    return _filled(_spread(values, _SAMPLE_ROWS)[:, [*features.values()]])
+
+
+def digits_of(rows: Floats, ends: Floats, names: Iterable[str]) -> Digits:
+    """From a sample of a source's rows, and its first and last ones."""
     ordered = np.sort(_spread(rows, _COUNTED_ROWS), axis=0)
     levels, is_first = _levels(ordered), ordered != np.roll(ordered, 1, axis=0)
     is_first[0] = True
     means = np.average(levels, axis=0, weights=is_first)  # Each value once, since zeros are common.
     variances = np.average((levels - means) ** 2, axis=0, weights=is_first)
     errors = np.sqrt((variances + 0.25) / is_first.sum(axis=0))
-    factors, probes = _FACTORS[: levels.max() + 1, None, None], rows[_outermost(rows)[:_PROBES]]
+    factors, outer = _FACTORS[: levels.max() + 1, None, None], _outermost(rows)[:_OUTER_ROWS]
+    probes = np.concatenate([np.resize(ends, (2 * END_ROWS, rows.shape[1])), rows[outer]])
     hashes = _short_hashes(_rounded(probes, factors).reshape(-1, rows.shape[1]))
     return {
-        "levels": dict(zip(features, np.array([means, errors]).T.round(2).tolist(), strict=True)),
+        "levels": dict(zip(names, np.array([means, errors]).T.round(2).tolist(), strict=True)),
         "probes": [packed(each) for each in hashes.reshape(len(factors), -1)],
-        "share": len(probes) / len(rows),
+        "share": len(outer) / len(rows),
     }
 
 
@@ -83,11 +87,13 @@ class Rounded(NamedTuple):
         words, is_outer = self.words[rows], self.depths[rows] < theirs["share"]
         _, kinds, counts = np.unique(words, return_inverse=True, return_counts=True)
         do_repeat = counts[kinds] > 1
-        are_found = are_among(distinct(probes_of(theirs, slice(level, level + 1))), words)
+        probes = probes_of(theirs, slice(level, level + 1))
+        are_found = are_among(distinct(probes[2 * END_ROWS :]), words)
         odds = [_chance_of_lead(are_found, each) for each in (do_repeat, do_repeat[is_outer])]
-        if are_found.all() and not do_repeat.any():  # So that even a few rows tell.
-            odds.append(min(self.chance * len(words), 1) ** len(are_found))
-        return bool(are_found.any() and min(odds) * tries < _UNLIKELY)
+        if not do_repeat.any():  # Then even one row may tell.
+            are_found, chance = are_among(distinct(probes), words), min(self.chance * len(words), 1)
+            odds.append(evidence.chance_of_at_least(int(are_found.sum()), len(are_found), chance))
+        return min(odds) * tries < _UNLIKELY
 
 
 def _chance_of_lead(one: Flags, other: Flags) -> float:
@@ -100,11 +106,16 @@ def _chance_of_lead(one: Flags, other: Flags) -> float:
 
 def rounded(positions: list[int], level: int, batches: Iterable[Batch]) -> Iterator[Rounded]:
     for batch in batches:
-        rows = batch.values[:, positions].astype(np.float64)
+        rows = _filled(batch.values[:, positions])
         steps, depths = _rounded(rows, _FACTORS[level]), np.empty(len(rows))
-        depths[_outermost(np.nan_to_num(rows))] = np.arange(len(rows)) / len(rows)
-        chance = evidence.chances_of(Batch(_spread(steps, _COUNTED_ROWS))).values
-        yield Rounded(mixed(_short_hashes(steps).astype(np.uint64)), depths, chance)
+        depths[_outermost(rows)] = np.arange(len(rows)) / len(rows)
+        chances = evidence.chances_of(Batch(steps))
+        words = mixed(_short_hashes(steps).astype(np.uint64))
+        yield Rounded(words, depths, max(chances.values, chances.twins))
+
+
+def _filled(rows: Floats) -> Floats:
+    return np.nan_to_num(rows.astype(np.float64))
 
 
 def _spread(rows: Floats, count: int) -> Floats:
