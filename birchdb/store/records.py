@@ -108,9 +108,14 @@ class RecordStore:
             WHERE tree_id = ? AND tag = ? AND last_row BETWEEN ? AND ? ORDER BY last_row"""
         return list(self._tx.sql(query, [self._tree_id, tag, first, last]).fetchall())
 
-    def add_piece(self, tag: int, last: int, width: int, prints: bytes, numbers: bytes) -> None:
-        statement = "INSERT INTO birchdb_records VALUES (?, ?, ?, ?, ?, ?)"
-        self._tx.sql(statement, [self._tree_id, tag, last, width, prints, numbers])
+    def add_pieces(self, pieces: Iterable[tuple[int, int, int, bytes, bytes]]) -> None:
+        """Each one's tag, last row, width, prints and row numbers."""
+        from birchdb.store.db import bulk
+
+        names = tables.records.columns.keys()
+        rows = ([[cell] for cell in (self._tree_id, *piece)] for piece in pieces)
+        chunks = (dict(zip(names, row, strict=True)) for row in rows)
+        bulk.insert_chunks(self._tx, tables.records, chunks)
 
     def delete_pieces(self, tag: int) -> None:
         self._tx.execute(delete(tables.records).filter_by(tree_id=self._tree_id, tag=tag))

@@ -67,7 +67,7 @@ def test_a_dropped_dirty_flag_is_caught(tmp_path, monkeypatch):
 
 
 def test_a_mark_committed_apart_from_its_pages_is_caught(tmp_path, monkeypatch):
-    summary, add_piece, has_pages = Writer.summary, RecordStore.add_piece, []
+    summary, add_pieces, has_pages = Writer.summary, RecordStore.add_pieces, []
 
     @contextmanager
     def noted_summary(self, *arguments, **options):
@@ -75,14 +75,14 @@ def test_a_mark_committed_apart_from_its_pages_is_caught(tmp_path, monkeypatch):
             yield engine
         has_pages.append(True)
 
-    def add_piece_apart(store, *arguments):
+    def add_pieces_apart(store, *arguments):
         if has_pages:
             store._tx.sql("COMMIT")
             store._tx.sql("BEGIN IMMEDIATE")
-        add_piece(store, *arguments)
+        add_pieces(store, *arguments)
 
     monkeypatch.setattr(Writer, "summary", noted_summary)
-    monkeypatch.setattr(RecordStore, "add_piece", add_piece_apart)
+    monkeypatch.setattr(RecordStore, "add_pieces", add_pieces_apart)
     with open_site(tmp_path) as site:
         trials = Trials(site, SCENARIOS["overflow"])  # Undisturbed, the fault does no harm.
         with pytest.raises(AssertionError):

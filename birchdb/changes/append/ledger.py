@@ -291,9 +291,9 @@ class Ledger:
             yield
         for tag in self._dead_tags:
             store.delete_pieces(tag)
-        for tag, pieces in self._pieces.items():
-            for piece in pieces:
-                store.add_piece(tag, *_encoded(piece()))
+        store.add_pieces(
+            (tag, *_encoded(piece())) for tag, pieces in self._pieces.items() for piece in pieces
+        )
         store.save_sources(self._sources)
         store.save_places(self._places.values())
         for chore in self._chores:
