@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from birchdb.errors import SourceError
+from birchdb.errors import ConflictError, SourceError
 from tests.changes.helpers import assert_holds
 from tests.changes.test_records import save
 from tests.changes.test_untied import FINE, shuffled
@@ -20,7 +20,7 @@ def grid(count, side, seed=0):
 
 
 @pytest.mark.parametrize("side", [40, 100, 1000, 3000, 100_000])
-@pytest.mark.parametrize("overlap", [1, 3, 30, 270])
+@pytest.mark.parametrize("overlap", [1, 3, 10, 60, 270])
 def test_distinct_rows_never_count_twice_however_coarse(lite, tmp_path, side, overlap):
     rows = grid(600, side)
     lite.ingest("t", save(shuffled(rows[:300]), tmp_path / "first.csv"))
@@ -43,6 +43,24 @@ def test_a_record_that_may_be_chance_is_refused_once_and_either_advice_holds(db,
             db.ingest(way, second)
         assert db.ingest(way, second, **{way: True}).added == added
     assert db.ingest("as_new", third).added == 301
+
+
+def test_a_dateless_timetable_is_refused_only_once(lite, tmp_path):
+    slots = pd.DataFrame({"day": np.arange(168) // 24, "hour": np.arange(168) % 24})
+    weeks = [slots.assign(cars=np.random.default_rng(n).integers(0, 6, 168)) for n in range(4)]
+    lite.ingest("t", weeks[0], columns=["day", "hour", "cars"])
+    with pytest.raises(SourceError, match="may be chance"):
+        lite.ingest("t", weeks[1])
+    for number, rows in enumerate(weeks[1:]):
+        assert lite.ingest("t", rows, as_new=not number).added == 168
+
+
+def test_trees_that_share_a_few_coarse_records_do_not_merge(lite):
+    rows = grid(600, 1000)
+    lite.ingest("t", shuffled(rows[:300]))
+    lite.ingest("other", shuffled(rows[292:]))
+    with pytest.raises(ConflictError, match="count twice"):
+        lite.merge("t", lite.tree("other"))
 
 
 def with_a_common_record(rows):

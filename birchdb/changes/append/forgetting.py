@@ -39,7 +39,7 @@ def mark_forgotten(
 
 
 def _mark(ledger: Ledger, part: LocalPart) -> Flags:
-    match = Match(ledger, part, as_new=True)
+    match = Match(ledger, part, as_new=True, is_guess=True)
     match.find_edition()
     match.share_edition()
     match.find_shared()

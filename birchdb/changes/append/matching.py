@@ -53,6 +53,7 @@ class Match:
     as_new: bool = False  # What cannot be told is new.
     met: Collection[int] = ()  # The sources that this job's earlier parts are.
     as_counted: bool = False  # What seems to be a counted row, changed, is that row.
+    is_guess: bool = False  # It is `as_new` only so as not to refuse; no user has said so.
     continued: Counted | None = None
     known: int = 0  # How many of the part's first rows that source has.
     has_half_row: bool = False  # That source's last row has since been finished.
@@ -372,8 +373,8 @@ class Match:
             return overlap.settled
         count = len(overlap.pairs[0])
         if self.as_new or not (is_namesake or overlap.is_suspect):
-            pairs = overlap.likeliest if self.as_new else NO_PAIRS
-            if count > len(pairs[0]):
+            pairs = overlap.likeliest(are_few_new=not self.is_guess) if self.as_new else NO_PAIRS
+            if count > len(pairs[0]) and not self.is_guess:
                 self.ledger.note_recurrence(self.part.printer.signature, Recurrence.ACROSS)
             return pairs
         if self.as_counted:

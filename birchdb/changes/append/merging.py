@@ -53,9 +53,8 @@ def _is_shared(ledger: Ledger, source: Counted, held: Held) -> bool:
     held = held.only(held.numbers > 0)
     chances = Chances(source.chance, source.chance)
     printer = Printer(Selection(), source.signature, (), chances=chances)
-    match = Match(
-        ledger, _StoredPart(Input(""), printer, 0, len(held.numbers), None, None, held), as_new=True
-    )
+    part = _StoredPart(Input(""), printer, 0, len(held.numbers), None, None, held)
+    match = Match(ledger, part, as_new=True, is_guess=True)
     if not len(held.numbers):
         return False
     match.find_edition()

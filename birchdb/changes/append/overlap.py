@@ -88,12 +88,12 @@ class Overlap:
             or evidence.agrees_in_place(self.theirs, self.ours.keys, self._chance, self.tries)
         )
 
-    @property
-    def likeliest(self) -> Pairs:
-        """For a user who says that the rows in doubt are new."""
+    def likeliest(self, *, are_few_new: bool) -> Pairs:
+        """Where there is to be no refusal. A user may have said that the rows in doubt are new."""
         if len(self._rows) and len(self.run[0]) and not self._may_echo:
             return self.run
-        return self.pairs if self.is_beyond_chance and self._are_many else NO_PAIRS
+        are_same = self.is_beyond_chance and (self._are_many or not are_few_new)
+        return self.pairs if are_same else NO_PAIRS
 
     @property
     def most(self) -> Pairs:
@@ -161,10 +161,12 @@ class Overlap:
             if self.recurrence and not self._are_many:
                 return True
             # Records that have never repeated, unless they are too few to, give no such excuse.
-            is_coarse = max(self.chance, self.twins) > _RARE or self._are_many
+            is_coarse = max(self.chance, self.twins) > _RARE
             return is_coarse and not evidence.is_far_below(twos.across, expected)
         if twos.chance_of_so_many * self.tries < _RUN_BY_CHANCE:
-            return False
+            # A timetable has each record once a day, so there only the columns measure chance.
+            is_timetable = self.recurrence == Recurrence.ACROSS and not self._repeats
+            return is_timetable and not self.is_beyond_chance
         if not self._are_too_fine:
             return True
         # Then the repeats are copies, and show nothing unless copies go from source to source.
