@@ -161,17 +161,16 @@ def chance_of_at_least(count: int, tries: int, chance: float) -> float:
 
 
 def is_far_above(count: int, expected: float, tries: int) -> bool:
-    """By Chernoff's bound on the tail of a Poisson count."""
-    if count <= expected:
-        return False
-    tail = count - expected + count * math.log(max(expected, 1e-300) / count)
-    return tail + math.log(tries) < math.log(_UNLIKELY)
+    return count > expected and _log_tail(count, expected) + math.log(tries) < math.log(_UNLIKELY)
 
 
 def is_far_below(count: int, expected: float) -> bool:
-    """By the same bound on the other tail."""
-    tail = count - expected + count * math.log(max(expected, 1e-300) / max(count, 1))
-    return count < expected and tail < math.log(_UNLIKELY)
+    return count < expected and _log_tail(count, expected) < math.log(_UNLIKELY)
+
+
+def _log_tail(count: int, expected: float) -> float:
+    """Chernoff's bound on either tail of a Poisson count."""
+    return count - expected + count * math.log(max(expected, 1e-300) / max(count, 1))
 
 
 def do_repeats_adjoin(hashes: Hashes) -> bool:

@@ -312,12 +312,12 @@ class Printer:
             self._sample = None
         if first_rows.count_from_one(n_rows):
             self.ranks = {}
-            features = () if self.selection.categorical else self._features
+            features = {} if self.selection.categorical else self.some_features
             # Columns that single rows out are in their handles already.
             others = self.selection.others if self.is_numbered else ()
             unranked = {self.identifier, *self._named_as_times}
-            self.ranks = first_rows.ranks(_some(features, set()), _some(others, unranked))
-            self.cells = first_rows.cells(_some(features, set()))
+            self.ranks = first_rows.ranks(features, _some(others, unranked))
+            self.cells = first_rows.cells(features)
         if is_file and n_rows:
             stamped = [name for name in self.selection.others if _folded(name) in self.stamps]
             found, forms = first_times(source, list(self.selection.others))
