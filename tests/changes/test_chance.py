@@ -7,6 +7,8 @@ import numpy as np
 import pandas as pd
 import pytest
 
+from birchdb.changes.append import rounding as probes
+from birchdb.changes.append.tracker import open_ledger
 from birchdb.errors import ConflictError, SourceError
 from tests.changes.helpers import assert_holds
 from tests.changes.test_records import save
@@ -157,6 +159,30 @@ def test_a_rounded_copy_is_refused_though_every_row_lacks_a_value(lite, tmp_path
     lite.ingest("t", save(rows, tmp_path / "first.csv"), missing="zero")
     with pytest.raises(SourceError, match="with other decimals"):
         lite.ingest("t", save(shuffled(rows.round(2)), tmp_path / "second.csv"))
+
+
+def test_a_forgotten_row_leaves_no_rounded_hash(db, tmp_path, monkeypatch):
+    rows, opened = FINE[["a"]].assign(a=FINE.a + np.arange(400) * 10), []
+
+    def noted(tree, **options):
+        opened.append(tree)
+        return open_ledger(tree, **options)
+
+    def is_traceable():
+        ledger, _ = open_ledger(opened[0])
+        words = probes.words_of(rows[199:200].to_numpy(), 4)
+        stored = [probes.probes_of(each.traits.get("digits", {})) for each in ledger.sources()]
+        return bool(ledger.holders([words])), words[0] in np.concatenate(stored)
+
+    monkeypatch.setattr("birchdb.changes.append.forgetting.open_ledger", noted)
+    db.ingest("t", save(rows[:200], tmp_path / "first.csv"))
+    db.ingest("t", save(rows[100:], tmp_path / "second.csv"))  # It takes the row over.
+    tree = db.tree("t")
+    assert tree.forget(save(rows[150:151], tmp_path / "plain.csv")) == 1
+    assert is_traceable() == (True, True)
+    assert tree.forget(save(rows[199:200], tmp_path / "last.csv")) == 1
+    assert is_traceable() == (False, False)
+    assert db.ingest("t", save(shuffled(rows), tmp_path / "all.csv")).added == 0
 
 
 def test_each_advice_for_a_rounded_export_holds(db, tmp_path):

@@ -6,12 +6,14 @@ from dataclasses import replace
 import numpy as np
 
 from birchdb.arrays import Flags
+from birchdb.changes.append import rounding
 from birchdb.changes.append.counting import drop_labels
 from birchdb.changes.append.ledger import Held, Ledger
 from birchdb.changes.append.matching import Match
 from birchdb.changes.append.parts import LocalPart, Parser
 from birchdb.changes.append.reader import LocalReader, compile_for
 from birchdb.changes.append.tracker import enter_readable, open_ledger
+from birchdb.changes.digests import are_among
 from birchdb.changes.inputs import Input
 from birchdb.encoding.encoder import Encoder
 from birchdb.encoding.plan import has_columns, selection_for
@@ -60,4 +62,17 @@ def _mark(ledger: Ledger, part: LocalPart) -> Flags:
         )
         if not match.namesake and count == part.n_rows:
             ledger.note(replace(part.place, number=source.number))
+    _drop_probes(ledger, part)
     return is_held
+
+
+def _drop_probes(ledger: Ledger, part: LocalPart) -> None:
+    """A row's hashes at each number of decimals would give it away, one digit after another."""
+    columns = [*part.printer.some_features.values()]
+    for level in range(rounding.N_LEVELS if part.printer.digits else 0):
+        batches = part.batches(0, part.n_rows, filled=False)
+        words = np.concatenate([rounding.words_of(b.values[:, columns], level) for b in batches])
+        for source in ledger.sources("tag", ledger.holders([words])):
+            finest = rounding.probes_of((source.traits or {}).get("digits", {}), slice(-1, None))
+            if are_among(finest, words).any():
+                ledger.drop_probes(source)

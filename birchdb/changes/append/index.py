@@ -104,6 +104,11 @@ def add(store: RecordStore, runs: list[Run], cut: Cut) -> list[Run]:
     return runs
 
 
+def purged(store: RecordStore, runs: list[Run]) -> list[Run]:
+    """Without the words of tags that are gone."""
+    return [_merged(store, runs)] if runs else runs
+
+
 def _level(run: Run) -> int:
     return int(math.log(max(run[2] / _BLOCK_WORDS, 1), _MERGED_RUNS))
 

@@ -103,6 +103,7 @@ class Ledger:
         self._places: dict[str, Place] = {}
         self._pieces: dict[int, list[Piece]] = defaultdict(list)
         self._dead_tags: list[int] = []
+        self._must_purge = False
         self._unindexed: list[Callable[[], Hashes]] = []
         self._words = np.empty(0, np.uint64)
         self._chores: list[Callable[[Writer], None]] = []
@@ -261,6 +262,12 @@ class Ledger:
         self._mark(source, source.tally, held.prints)
         return source
 
+    def drop_probes(self, source: Counted) -> None:
+        """From its traits, and from the index."""
+        traits = {name: value for name, value in (source.traits or {}).items() if name != "digits"}
+        self.rewrite(replace(source, traits=traits), self.held(source))
+        self._must_purge = True
+
     def note_whole(self, total: int) -> None:
         """The tally of all that a job has read."""
         self.head = replace(self.head, wholes=[*self.head.wholes, total][-_WHOLES:])
@@ -299,6 +306,7 @@ class Ledger:
         for chore in self._chores:
             chore(writer)
         indexed = reduce(partial(index.add, store), chain(first.result(), runs), self.head.runs)
+        indexed = index.purged(store, indexed) if self._must_purge else indexed
         self.head = replace(self.head, version=self.head.version + 1, runs=indexed)
         store.save_head(self.head)
         self._clear()

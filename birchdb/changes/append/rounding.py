@@ -23,6 +23,7 @@ from birchdb.sources.interface import Batch
 Digits = dict[str, Any]
 
 _FACTORS = 10.0 ** np.arange(-2, 7)  # Of each level, from hundreds to millionths.
+N_LEVELS = len(_FACTORS)
 _OTHER_LEVEL = 0.4
 _OUTER_ROWS = 48
 END_ROWS = 2
@@ -63,7 +64,7 @@ def n_common_levels(ours: Digits, theirs: Digits) -> int:
         for (mean, error), (other_mean, other_error) in pairs
         if abs(mean - other_mean) > max(_OTHER_LEVEL, 3 * math.hypot(error, other_error))
     ]
-    return min(math.ceil(max(coarser, default=-1)) + 1, len(_FACTORS))
+    return min(math.ceil(max(coarser, default=-1)) + 1, N_LEVELS)
 
 
 def probes_of(digits: Digits, levels: slice = slice(None)) -> Hashes:
@@ -110,8 +111,11 @@ def rounded(positions: list[int], level: int, batches: Iterable[Batch]) -> Itera
         steps, depths = _rounded(rows, _FACTORS[level]), np.empty(len(rows))
         depths[_outermost(rows)] = np.arange(len(rows)) / len(rows)
         chances = evidence.chances_of(Batch(steps))
-        words = mixed(_short_hashes(steps).astype(np.uint64))
-        yield Rounded(words, depths, max(chances.values, chances.twins))
+        yield Rounded(words_of(rows, level), depths, max(chances.values, chances.twins))
+
+
+def words_of(rows: Floats, level: int) -> Hashes:
+    return mixed(_short_hashes(_rounded(_filled(rows), _FACTORS[level])).astype(np.uint64))
 
 
 def _filled(rows: Floats) -> Floats:
